@@ -1,0 +1,71 @@
+// A checked attention call, as every back end receives it. docs/native-interface.md describes the
+// same arrays from Python's side.
+//
+// A back end writes every element of every result that is not null, for any sizes, zero included.
+#pragma once
+
+#include <cstddef>
+
+#include "core/dropout.h"
+#include "core/mask.h"
+#include "core/score.h"
+#include "core/tensor.h"
+
+namespace jaxflash {
+
+struct Attention {
+  Shape shape;
+  DType dtype = DType::kFloat32;
+  TokenArray query;
+  TokenArray key;
+  TokenArray value;
+  Mask mask;
+  Score score;
+  Dropout dropout;
+};
+
+// Uninitialised memory that lives as long as the call.
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
+};
+
+struct ForwardCall {
+  Attention attention;
+  TokenArray output;
+  void* lse = nullptr;  // real [B,N,T]
+  Workspace workspace;
+};
+
+// With p the probabilities before dropout and dp their cotangent:
+//
+//   delta = output . output_cotangent - lse_cotangent        (0 for a padded query)
+//   dx = p * (dp - delta)                                    (the bias's gradient)
+//   ds = dx * (1 - tanh^2)                                   (dx itself with no softcap)
+//   dq = scale * ds k;   dk = scale * ds^T q;   scale_gradient = q . (ds k)
+struct BackwardCall {
+  Attention attention;
+  TokenArray output;
+  const void* lse = nullptr;  // real [B,N,T]
+  TokenArray output_cotangent;
+  const void* lse_cotangent = nullptr;  // real [B,N,T]; null for zeros
+
+  // Results. Those that nobody asked for are null; the key's and the value's come as a pair.
+  TokenArray query_gradient;
+  // These two have G heads, where K divides G and G divides N. Head g sums over N / G query heads,
+  // and the caller adds up the rest: a G above K buys parallelism when key heads are few.
+  TokenArray key_gradient;
+  TokenArray value_gradient;
+  PairArray bias_gradient;         // real, shaped as the bias
+  void* scale_gradient = nullptr;  // real [B,N,T]: each query's share
+
+  // Gradients must repeat bit for bit. Never set together with the gradient of a broadcast bias.
+  bool deterministic = false;
+
+  Workspace workspace;
+  // Real [B, N, T rounded up to 16, H], or null. It lets a kernel that owns a tile of keys add up
+  // the query's gradient as it goes, in a layout of its own.
+  void* query_accumulator = nullptr;
+};
+
+}  // namespace jaxflash

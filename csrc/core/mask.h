@@ -1,0 +1,103 @@
+// Which keys a query sees.
+//
+// Every rule is stated for the "rows" of one side against the "columns" of the other, so the same
+// code gives a query its keys and, in the backward pass, a key its queries.
+#pragma once
+
+#include "core/portable.h"
+#include "core/tensor.h"
+
+namespace jaxflash {
+
+enum class Side { kQueries, kKeys };
+
+JAXFLASH_INLINE constexpr Side opposite(Side side) {
+  return side == Side::kQueries ? Side::kKeys : Side::kQueries;
+}
+
+// Half-open. Empty when `begin >= end`.
+struct Interval {
+  int begin = 0;
+  int end = 0;
+
+  JAXFLASH_INLINE bool empty() const { return begin >= end; }
+  JAXFLASH_INLINE bool contains(int index) const { return begin <= index && index < end; }
+  JAXFLASH_INLINE bool covers(Interval other) const {
+    return begin <= other.begin && other.end <= end;
+  }
+};
+
+JAXFLASH_INLINE Interval intersection(Interval a, Interval b) {
+  return {larger(a.begin, b.begin), smaller(a.end, b.end)};
+}
+
+// The smallest interval that covers both.
+JAXFLASH_INLINE Interval hull(Interval a, Interval b) {
+  if (a.empty()) return b;
+  if (b.empty()) return a;
+  return {smaller(a.begin, b.begin), larger(a.end, b.end)};
+}
+
+// What the mask knows about the tokens of one side. Every array is optional.
+struct Tokens {
+  int count = 0;
+  const int32_t* lengths = nullptr;   // [B]
+  const int32_t* segments = nullptr;  // [B, count]; given for both sides or neither
+  // [B, count]: a further query offset for each token, the same throughout a segment on both
+  // sides. It gives each packed sequence its own alignment.
+  const int32_t* shifts = nullptr;
+
+  // Tokens from here on are padding: whatever they hold must reach no result.
+  JAXFLASH_INLINE int length(int b) const {
+    return lengths ? clamped<int>(lengths[b], 0, count) : count;
+  }
+  JAXFLASH_INLINE int32_t segment(int b, int token) const {
+    return segments[int64_t{b} * count + token];
+  }
+};
+
+JAXFLASH_INLINE bool same_segment(int32_t a, int32_t b) { return a == b && a >= 0; }
+
+// A window side that hides nothing, whatever the offsets.
+inline constexpr int64_t kOpenWindow = int64_t{1} << 40;
+
+// A query sees a key when the key is in its `interval`, their segments are the same, and `array`
+// is not zero there.
+struct Mask {
+  Tokens queries;
+  Tokens keys;
+  int64_t window_left = kOpenWindow;
+  int64_t window_right = kOpenWindow;  // 0 when causal
+  int64_t query_offset = 0;
+  const int32_t* query_offsets = nullptr;  // [B], added to `query_offset`
+  PairArray array;                         // one byte an element
+
+  template <Side kSide>
+  JAXFLASH_INLINE const Tokens& tokens() const {
+    return kSide == Side::kQueries ? queries : keys;
+  }
+
+  // The column at distance zero from a row: for a query, its position. Needs `row < count`.
+  template <Side kRows>
+  JAXFLASH_INLINE int64_t diagonal(int b, int row) const {
+    const Tokens& rows = tokens<kRows>();
+    int64_t offset = query_offset;
+    if (query_offsets) offset += query_offsets[b];
+    if (rows.shifts) offset += rows.shifts[int64_t{b} * rows.count + row];
+    return kRows == Side::kQueries ? row + offset : row - offset;
+  }
+
+  // The columns that the window, the offsets and the lengths leave to a row, for any `row >= 0`.
+  template <Side kRows>
+  JAXFLASH_INLINE Interval interval(int b, int row) const {
+    if (row >= tokens<kRows>().length(b)) return {};
+    const int64_t columns = tokens<opposite(kRows)>().length(b);
+    const int64_t center = diagonal<kRows>(b, row);
+    const int64_t before = kRows == Side::kQueries ? window_left : window_right;
+    const int64_t after = kRows == Side::kQueries ? window_right : window_left;
+    return {static_cast<int>(clamped<int64_t>(center - before, 0, columns)),
+            static_cast<int>(clamped<int64_t>(center + after + 1, 0, columns))};
+  }
+};
+
+}  // namespace jaxflash

@@ -1,0 +1,40 @@
+// What lets core/ compile for both the host and the device.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JAXFLASH_INLINE __host__ __device__ __forceinline__
+#else
+#define JAXFLASH_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace jaxflash {
+
+template <class T>
+JAXFLASH_INLINE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAXFLASH_INLINE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+JAXFLASH_INLINE constexpr T clamped(T value, T low, T high) {
+  return smaller(larger(value, low), high);
+}
+
+// For counts that are not negative. Does not overflow.
+template <class T>
+JAXFLASH_INLINE constexpr T ceil_div(T count, T divisor) {
+  return count > 0 ? (count - 1) / divisor + 1 : 0;
+}
+
+template <class T>
+JAXFLASH_INLINE constexpr T round_up(T count, T multiple) {
+  return ceil_div(count, multiple) * multiple;
+}
+
+}  // namespace jaxflash

@@ -1,0 +1,41 @@
+// From a dot product to a logit:
+//
+//   x = scale * q.k;   x = softcap * tanh(x / softcap);   x += bias - slope * |distance|
+//
+// where the distance is a column less the row's `Mask::diagonal`. The cap comes first so that a
+// large negative bias still hides a key.
+#pragma once
+
+#include "core/portable.h"
+#include "core/tensor.h"
+
+namespace jaxflash {
+
+// The arrays are optional and, but for the bias, of the call's real type.
+struct Score {
+  double scale = 1;
+  const void* scales = nullptr;  // [B], in place of `scale`
+  double softcap = 0;            // 0 for none
+  PairArray bias;
+  DType bias_dtype = DType::kFloat32;  // the query's dtype, or its real type
+  const void* alibi_slopes = nullptr;  // [B,N]
+  const void* sinks = nullptr;         // [B,N]
+
+  template <class Real>
+  JAXFLASH_INLINE Real scale_of(int b) const {
+    return scales ? static_cast<const Real*>(scales)[b] : static_cast<Real>(scale);
+  }
+
+  // Whether logits are the dot products times one positive constant.
+  JAXFLASH_INLINE bool is_plain() const {
+    return !scales && scale > 0 && softcap == 0 && !bias.data && !alibi_slopes;
+  }
+};
+
+// This head's entry of `alibi_slopes` or `sinks`.
+template <class Real>
+JAXFLASH_INLINE Real per_head(const void* array, const Shape& shape, int b, int head, Real absent) {
+  return array ? static_cast<const Real*>(array)[int64_t{b} * shape.heads + head] : absent;
+}
+
+}  // namespace jaxflash

@@ -1,0 +1,35 @@
+// The two ends of the online softmax: how a row is finished, and how the backward pass restarts it.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.h"
+
+namespace jaxflash {
+
+template <class Real>
+struct FinishedRow {
+  Real output_factor;  // what the accumulated sum of weights times values is multiplied by
+  Real lse;
+};
+
+// `sum` is the sum of `exp(x - maximum)` over the row's visible logits: zero, with a maximum of
+// -inf, when there is none. `sink` is -inf when there is none.
+template <class Real>
+JAXFLASH_INLINE FinishedRow<Real> finish_row(Real maximum, Real sum, Real sink) {
+  if (sum == 0) return {0, sink};
+  if (sink == -INFINITY) return {1 / sum, maximum + std::log(sum)};
+  const Real top = larger(maximum, sink);
+  const Real weight = std::exp(maximum - top);
+  const Real total = sum * weight + std::exp(sink - top);
+  return {weight / total, top + std::log(total)};
+}
+
+// What the backward pass subtracts from a row's logits to get `log p`. A row that saw nothing gets
+// +inf, so that its probabilities are zero rather than NaN.
+template <class Real>
+JAXFLASH_INLINE Real softmax_offset(Real lse) {
+  return lse == -INFINITY ? Real{INFINITY} : lse;
+}
+
+}  // namespace jaxflash
