@@ -1,0 +1,149 @@
+"""Makes inputs, runs a call with its gradients in one compilation, and holds it to the reference.
+
+check(backend, *tokens(np.float32, queries=65, keys=130), is_causal=True)
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import reference
+from comparison import assert_close
+
+import jaxflash
+
+BF16, F16, F32, F64 = (np.dtype(t) for t in (jnp.bfloat16, np.float16, np.float32, np.float64))
+DTYPES = (BF16, F16, F32, F64)
+TOKENS = ("query", "key", "value")
+DIFFERENTIABLE = (*TOKENS, "bias", "scale", "sinks", "alibi_slopes")
+
+
+def normal(seed, shape, dtype=F32, deviation=1.0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape) * deviation).astype(dtype)
+
+
+def coin(seed, shape, chance=0.5):
+    return np.asarray(np.random.default_rng(seed).random(shape) < chance)
+
+
+def int32(*values):
+    return np.array(values, np.int32)
+
+
+def runs(*rows):
+    """Segment ids `[B,T]` from each row's document lengths."""
+    return np.stack([np.repeat(np.arange(len(row), dtype=np.int32), row) for row in rows])
+
+
+def tokens(
+    dtype, batch=2, queries=150, keys=None, heads=2, key_heads=None, size=64, value_size=None
+):
+    """A random query, key and value."""
+    keys = queries if keys is None else keys
+    key_heads = heads if key_heads is None else key_heads
+    return (
+        normal(1, (batch, queries, heads, size), dtype),
+        normal(2, (batch, keys, key_heads, size), dtype),
+        normal(3, (batch, keys, key_heads, value_size or size), dtype),
+    )
+
+
+def cotangents(query, value):
+    """Random cotangents for the output and the log-sum-exp."""
+    rows = query.shape[:-1]
+    return (
+        normal(4, (*rows, value.shape[-1]), query.dtype),
+        normal(5, rows, F64 if query.dtype == F64 else F32),
+    )
+
+
+def prepare(function, arguments, wrt, cotangent, lse_cotangent):
+    """Jits `function`, with its arrays traced and all else static; returns a call to repeat."""
+    is_array = jax.tree.map(lambda x: isinstance(x, np.ndarray | jax.Array), arguments)
+    traced = {name: x for name, x in arguments.items() if any(jax.tree.leaves(is_array[name]))}
+
+    @jax.jit
+    def results(traced, cotangent, lse_cotangent):
+        def call(wanted):
+            output, lse = function(**{**arguments, **traced, **wanted}, return_residual=True)
+            return (output, None if lse_cotangent is None else lse), lse
+
+        wanted = {name: traced[name] for name in wrt}
+        if not wanted:
+            (output, _), lse = call({})
+            return {"output": output, "lse": lse}
+        (output, _), pullback, lse = jax.vjp(call, wanted, has_aux=True)
+        return {"output": output, "lse": lse, **pullback((cotangent, lse_cotangent))[0]}
+
+    def repeatable():
+        with jax.enable_x64(arguments["query"].dtype == F64 or jax.config.jax_enable_x64):
+            return jax.device_get(results(traced, cotangent, lse_cotangent))
+
+    return repeatable
+
+
+def run(backend, query, key, value, *, wrt=TOKENS, cotangent=None, lse_cotangent=None, **options):
+    """The "output", the "lse", and the gradient of each argument that `wrt` names."""
+    function = functools.partial(jaxflash.dot_product_attention, implementation=backend)
+    cotangent = cotangents(query, value)[0] if cotangent is None else cotangent
+    arguments = dict(query=query, key=key, value=value, **options)
+    return prepare(function, arguments, wrt, cotangent, lse_cotangent)()
+
+
+def expect(query, key, value, *, dropout_key=None, deterministic_backward=False, **options):
+    """What the reference gives for the arguments of `run`."""
+    if options.get("cotangent") is None:
+        options["cotangent"] = cotangents(query, value)[0]
+    if options.get("dropout_rate"):
+        shape = (query.shape[0], query.shape[2], query.shape[1], key.shape[1])
+        options["dropout_keeps"] = dropout_keeps(dropout_key, options["dropout_rate"], shape)
+    return reference.attention(query, key, value, **options)
+
+
+def assert_all_close(actual, expected):
+    """Reports every result that is wrong, since which ones are tells where the fault lies."""
+    failures = []
+    for name in actual:
+        try:
+            assert_close(actual[name], expected[name])
+        except AssertionError as failure:
+            failures.append(str(failure))
+    if failures:
+        raise AssertionError("\n".join(failures))
+
+
+def check(backend, query, key, value, *, wrt=TOKENS, **options):
+    actual = run(backend, query, key, value, wrt=wrt, **options)
+    assert_all_close(actual, expect(query, key, value, **options))
+    return actual
+
+
+def observe_dropout(backend, dtype, dropout_key, rate, shape):
+    """The pattern `[B,N,T,S]`, read off a call whose values are the identity matrix."""
+    batch, heads, queries, keys = shape
+    output = run(
+        backend,
+        np.zeros((batch, queries, heads, 8), dtype),
+        np.zeros((batch, keys, 1, 8), dtype),
+        np.broadcast_to(np.eye(keys, dtype=dtype)[:, None], (batch, keys, 1, keys)),
+        wrt=(),
+        cotangent=0,
+        dropout_rate=rate,
+        dropout_key=dropout_key,
+    )["output"]
+    return output.transpose(0, 2, 1, 3) != 0
+
+
+def dropout_keeps(dropout_key, rate, shape):
+    """The corner of a larger pattern on the CPU, which every call with this key must agree with."""
+    larger = tuple((n // step + 1) * step for n, step in zip(shape, (3, 5, 256, 256), strict=True))
+    words = tuple(np.asarray(jax.random.key_data(dropout_key)).tolist())
+    return _cpu_dropout(words, rate, larger)[tuple(slice(n) for n in shape)]
+
+
+@functools.lru_cache(maxsize=8)
+def _cpu_dropout(words, rate, shape):
+    with jax.default_device(jax.devices("cpu")[0]):
+        dropout_key = jax.random.wrap_key_data(np.array(words, np.uint32))
+        return observe_dropout("cpu", F32, dropout_key, rate, shape)

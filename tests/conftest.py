@@ -1,0 +1,81 @@
+"""Devices, strict JAX settings and the markers that every test shares.
+
+A test runs on the CPU unless it has the `gpu` marker. One with a `backend` argument runs once for
+each value of `implementation`, on that back end's device.
+"""
+
+import os
+
+# Parallel workers share the GPU and the cores.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
+    os.environ["JAX_PLATFORMS"] += ",cpu"
+
+import functools
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+BACKENDS = ("cpu", "sm90", "xla")
+MARKERS = (
+    "gpu: runs on the GPU, and is skipped where there is none",
+    "backends(*names): limits the `backend` argument to these",
+    "sanitize: its GPU cases are among the few that scripts/sanitize runs",
+)
+
+
+@functools.cache
+def find_gpu():
+    try:
+        return jax.devices("cuda")[0]
+    except RuntimeError:
+        return None
+
+
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc):
+    chosen = any("backend" in m.args[0] for m in metafunc.definition.iter_markers("parametrize"))
+    if "backend" in metafunc.fixturenames and not chosen:
+        limit = metafunc.definition.get_closest_marker("backends")
+        metafunc.parametrize("backend", limit.args if limit else BACKENDS)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if backend_of(item) == "sm90":
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """The test's default device."""
+    chosen = jax.devices("cpu")[0]
+    if request.node.get_closest_marker("gpu"):
+        chosen = find_gpu()
+        if chosen is None:
+            pytest.skip("needs a GPU")
+        if backend_of(request.node) == "sm90" and chosen.compute_capability != "9.0":
+            pytest.skip("needs a Hopper GPU")
+    with jax.default_device(chosen):
+        yield chosen
+
+
+@pytest.fixture
+def x64():
+    """Enables 64-bit types for one test."""
+    with jax.enable_x64(True):
+        yield
