@@ -1,0 +1,150 @@
+"""`dot_product_attention`."""
+
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxflash import _checks
+from jaxflash._arguments import prepare
+from jaxflash._derivatives import attend
+
+Implementation = Literal["sm90", "cpu", "xla"] | None
+Window = int | tuple[int | None, int | None] | None
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Any,
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the options.
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    deterministic_backward: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Exact attention in memory linear in the lengths. It extends `jax.nn.dot_product_attention`.
+
+    Axes: B batch, T queries, S keys, N query heads, K key heads (a divisor of N), H and Hv head
+    sizes. Query `i` has position `p = i + query_offset`, and sees key `j` if every mask allows it.
+    Their logit is `softcap * tanh(scale * q.k / softcap) + bias - alibi_slopes * |p - j|`. A query
+    that sees no key gives zeros.
+
+    Args:
+        query: `[B,T,N,H]` or `[T,N,H]`, in bfloat16, float16, float32 or float64.
+        key: `[B,S,K,H]` or `[S,K,H]`, in the query's dtype.
+        value: `[B,S,K,Hv]` or `[S,K,Hv]`, in the query's dtype.
+        bias: Floats that broadcast to `[B,N,T,S]`. `-inf` hides a key.
+        mask: Broadcasts to `[B,N,T,S]`. True, or not zero, where a key is visible.
+        scale: `H ** -0.5` by default. A Python number is fastest; a JAX scalar has a gradient.
+        is_causal: Keeps `j <= p`.
+        query_seq_lengths: Integers `[B]`. Later queries are padding, which reaches no result.
+        key_value_seq_lengths: Integers `[B]`. Later keys and values are padding.
+        local_window_size: `(left, right)`, or one int for both, keeps
+            `p - left <= j <= p + right`. A side of None is open.
+        implementation: None picks the kernels for the device. "sm90" and "cpu" force them, and
+            "xla" is plain JAX, for any device.
+        return_residual: Whether to return the log-sum-exp too.
+        query_offset: An int, or integers `[]` or `[B]`. `S - T` aligns the last query with the
+            last key, which decoding against a cache needs.
+        segment_ids: Integers `[B,T]`, or a pair `([B,T], [B,S])`. Keeps the pairs whose ids are
+            equal and not negative.
+        softcap: A positive bound on the scaled dot products.
+        alibi_slopes: Floats `[N]` or `[B,N]`.
+        sinks: Floats `[N]`: one more logit for each head, which has no value.
+        dropout_rate: The share of probabilities to drop, from 0 to less than 1.
+        dropout_key: A JAX random key. Needed if `dropout_rate` is not 0.
+        deterministic_backward: Makes the gradients repeat bit for bit.
+
+    Returns:
+        `[B,T,N,Hv]` in the query's dtype. With `return_residual`, a pair of that and the
+        log-sum-exp `[B,T,N]`, in float32 (float64 for float64). Both are differentiable.
+    """
+    query = _checks.as_array("query", query)
+    return_residual = _checks.flag("return_residual", return_residual)
+    operands, options = prepare(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        deterministic_backward=deterministic_backward,
+    )
+    return present(*attend(operands, options), query.ndim == 4, return_residual)
+
+
+def present(
+    output: jax.Array, lse: jax.Array, batched: bool, return_residual: bool
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Puts the results of `attend` in their public form."""
+    if not batched:
+        output = jnp.squeeze(output, 0)
+    if not return_residual:
+        return output
+    return output, jnp.swapaxes(lse if batched else jnp.squeeze(lse, 0), -1, -2)

@@ -1,0 +1,160 @@
+"""Calls on a mesh with Auto axes, where the compiler finds the split and calls back."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxflash import _jax_private, _shard
+from jaxflash._operands import Arrays, labels, layout_of
+from jaxflash._shard import Call, Split
+
+
+def run(call: Call, arrays: Arrays) -> Arrays:
+    arrays = arrays | _shard.indices(arrays)
+    names = tuple(arrays)
+
+    @custom_partitioning
+    def partitioned(*operands: jax.Array) -> tuple[jax.Array, ...]:
+        results = call(dict(zip(names[:-2], operands, strict=False)))
+        return tuple(results[name] for name in call.results)
+
+    partitioned.def_partition(
+        functools.partial(_partition, call, names),
+        sharding_rule=functools.partial(_sharding_rule, names, call.results),
+        decode_shardings=False,
+    )
+    # The options live in the callback, which the persistent cache's key cannot see.
+    with set_xla_metadata(jaxflash=f"{call.options} {names} {call.results}"):
+        return dict(zip(call.results, partitioned(*arrays.values()), strict=True))
+
+
+def _sharding_rule(
+    names: Sequence[str],
+    result_names: Sequence[str],
+    mesh: Any,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+) -> tuple[str, dict[str, Any]]:
+    """How shardings spread between the arrays, in Shardy's notation."""
+    heads, key_heads = (operands[names.index(name)].shape[-2] for name in ("query", "key"))
+    renamed: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    if key_heads == heads:
+        renamed["N"] = "K"
+    elif key_heads > 1:
+        renamed["N"], settings["G"] = "(K G)", heads // key_heads
+
+    def factors(name: str, array: Any) -> str:
+        return " ".join(
+            renamed.get(label, label) if label else f"{name}_{axis}"
+            for axis, label in enumerate(labels(name, array.shape))
+        )
+
+    sides = [map(factors, names, operands), map(factors, result_names, results)]
+    rule = " -> ".join(", ".join(side) for side in sides)
+    present = rule.replace(",", " ").split()
+    settings["need_replication_factors"] = tuple(label for label in "SHVW" if label in present)
+    return rule, settings
+
+
+def _partition(
+    call: Call, names: Sequence[str], mesh: Any, operands: Sequence[Any], results: Sequence[Any]
+) -> tuple[jax.sharding.Mesh, Callable[..., Any], Sequence[Any], Sequence[Any]]:
+    whole = dict(zip(names, operands, strict=True))
+    outputs = dict(zip(call.results, results, strict=True))
+    devices = _jax_private.devices_of(whole["query"].sharding)
+    grid = _choose_grid(outputs | whole)
+
+    def sharding(name: str, array: Any) -> Any:
+        if grid is None:
+            return whole["query"].sharding
+        tiles = grid.arrange(_shard.dividers(grid.split, name, array.shape))
+        return _jax_private.grid_sharding(devices, tiles)
+
+    def sum_over(parts: Arrays, axes: tuple[Hashable, ...]) -> Arrays:
+        assert grid is not None
+        return jax.lax.psum(parts, "devices", axis_index_groups=grid.groups(axes))
+
+    def share(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        local = dict(zip(names, arrays, strict=True))
+        found = _shard.run_shard(call, whole, grid.split if grid else {}, sum_over, local)
+        return tuple(found[name] for name in call.results)
+
+    return (
+        jax.sharding.Mesh(np.array(devices), ("devices",)),
+        share,
+        tuple(sharding(name, array) for name, array in outputs.items()),
+        tuple(sharding(name, array) for name, array in whole.items()),
+    )
+
+
+class _Grid:
+    """Device numbers, on axes of which `split` uses some. Axis 0 is an enclosing `shard_map`'s."""
+
+    def __init__(self, devices: np.ndarray, split: Split) -> None:
+        self.devices, self.split = devices, split
+
+    def arrange(self, dividers: Sequence[tuple[Any, ...]]) -> np.ndarray:
+        """`[manual, *tiles, replicas]` for an array whose axes these grid axes divide."""
+        used = [axis for axes in dividers for axis in axes]
+        tiles = [math.prod(self.devices.shape[axis] for axis in axes) for axes in dividers]
+        moved = np.moveaxis(self.devices, used, range(1, 1 + len(used)))
+        return moved.reshape(len(moved), *tiles, -1)
+
+    def groups(self, axes: tuple[Hashable, ...]) -> list[list[int]]:
+        """The sets of devices that differ only along these axes."""
+        tiles = self.arrange([axes])
+        return tiles.swapaxes(1, 2).reshape(-1, tiles.shape[1]).tolist()
+
+
+def _choose_grid(arrays: dict[str, Any]) -> _Grid | None:
+    """Follows whichever array that lies like the query divides the work most."""
+    grids = [
+        _grid_like(array, arrays["key"])
+        for name, array in arrays.items()
+        if layout_of(name).axes.startswith("TN")
+    ]
+
+    def shares(grid: _Grid) -> int:
+        return math.prod(grid.devices.shape[axis] for axis in set().union(*grid.split.values()))
+
+    return max(filter(None, grids), key=shares, default=None)
+
+
+def _grid_like(array: Any, key: Any) -> _Grid | None:
+    rank = len(array.shape)
+    tiles = _jax_private.device_grid(array.sharding, rank)
+    if tiles is None:
+        return None
+    shape, split = [len(tiles)], {}
+
+    def add_axis(size: int) -> tuple[int, ...]:
+        shape.append(size)
+        return (len(shape) - 1,) if size > 1 else ()
+
+    for axis, label in enumerate(labels("query", array.shape)[:-1]):
+        count = tiles.shape[1 + axis]
+        even = math.gcd(count, array.shape[axis])  # The compiler would pad uneven tiles with junk.
+        if label == "N":
+            key_count = _key_head_tiles(even, key)
+            split["K"] = add_axis(key_count)
+            split["N"] = split["K"] + add_axis(even // key_count)
+        elif label:
+            split[label] = add_axis(even)
+        add_axis(count // even)
+    return _Grid(tiles.reshape(*shape, -1), split)
+
+
+def _key_head_tiles(head_tiles: int, key: Any) -> int:
+    key_heads = key.shape[-2]
+    if key_heads % head_tiles == 0:
+        return head_tiles
+    # Devices will share key heads. Leaving the keys as they lie makes one sum the only collective.
+    tiles = _jax_private.device_grid(key.sharding, len(key.shape))
+    return math.gcd(head_tiles, key_heads, 1 if tiles is None else tiles.shape[-3])

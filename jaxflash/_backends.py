@@ -1,0 +1,109 @@
+"""Which kernels serve a call, or why none can."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxflash import _blockwise, _library, _native
+from jaxflash._checks import check_token_dtype
+from jaxflash._operands import Arrays, Options, is_empty
+
+Kernel = Callable[[Arrays, tuple[str, ...], Options], Arrays]
+
+BLOCKWISE: dict[str, Kernel] = {
+    "forward": _blockwise.forward,
+    "backward": _blockwise.backward,
+    "tangent": _blockwise.tangent,
+}
+NATIVE_PLATFORMS = ("cpu", "cuda")
+
+_NATIVE = {"forward": _native.forward, "backward": _native.backward}
+_PLATFORM_OF = {"cpu": "cpu", "sm90": "cuda"}
+_HOPPER = 90
+_OLDEST_ARCHITECTURE = 80
+_WAY_OUT = 'implementation="xla" runs plain JAX on any device'
+
+
+def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None = None) -> str:
+    """Names the kernels that `implementation=None` picks, in words meant for people.
+
+    Args:
+        dtype: The dtype of the query, key and value.
+        device: Where the call runs; JAX's default device if None.
+
+    Returns:
+        For example `"sm90 (NVIDIA H100 80GB HBM3)"` or `"cpu (avx2)"`. The first word is the
+        `implementation` that forces the same kernels.
+
+    Raises:
+        RuntimeError: If this build has no kernels for the device, as the call itself would.
+    """
+    if isinstance(dtype, jax.Device):
+        raise TypeError("dtype is a device. Write describe_backend(device=...)")
+    dtype = np.dtype(dtype)
+    check_token_dtype("dtype", dtype)
+    if device is None:
+        device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform == "cpu":
+        return f"cpu ({_library.cpu_instruction_set()})"
+    if device not in cuda_devices():
+        return f"xla (plain JAX on {device.device_kind})"
+    check_gpu(device, dtype)
+    precision = "" if dtype.itemsize == 2 else f", {dtype.name} at full precision"
+    return f"sm90 ({device.device_kind}{precision})"
+
+
+def choose_kernel(
+    kind: str, platform: str | None, arrays: Mapping[str, Any], options: Options
+) -> Kernel:
+    """`platform` is None for those that have no native kernels."""
+    implementation = options.implementation
+    if implementation in _PLATFORM_OF and _PLATFORM_OF[implementation] != platform:
+        needed = "a CPU" if implementation == "cpu" else "an NVIDIA GPU"
+        raise ValueError(
+            f'implementation="{implementation}" needs {needed}, but the computation runs on '
+            f"{platform or 'another platform'}. Move the arrays there, or pass "
+            "implementation=None to get the best kernel for the device."
+        )
+    if implementation == "xla" or platform is None or kind not in _NATIVE or is_empty(arrays):
+        return BLOCKWISE[kind]
+    if platform == "cuda":
+        for name in ("query", "value"):
+            if (size := arrays[name].shape[-1]) > _native.LARGEST_CUDA_HEAD:
+                raise ValueError(
+                    f"{name} has head size {size}, but the GPU kernels take 1 to "
+                    f"{_native.LARGEST_CUDA_HEAD}. {_WAY_OUT}."
+                )
+    return functools.partial(_NATIVE[kind], platform)
+
+
+def cuda_devices() -> list[jax.Device]:
+    try:
+        return jax.devices("cuda")
+    except RuntimeError:
+        return []
+
+
+def check_gpu(device: Any, dtype: np.dtype) -> None:
+    """Raises unless this build has kernels for a CUDA device."""
+    architecture = int(device.compute_capability.replace(".", ""))
+    gpu = f"{device.device_kind} (compute capability {device.compute_capability})"
+    if architecture < _OLDEST_ARCHITECTURE:
+        raise RuntimeError(f"jaxflash has no kernels for {gpu}. {_WAY_OUT}.")
+    if dtype.itemsize == 2 and architecture != _HOPPER:
+        raise RuntimeError(
+            f"jaxflash's {dtype.name} kernels need compute capability 9.0, but the computation "
+            f"runs on {gpu}. Use float32 there, or note that {_WAY_OUT}."
+        )
+    if architecture not in _library.cuda_architectures():
+        raise RuntimeError(
+            f"this build of jaxflash has no kernels for {gpu}. "
+            f"Run: {_library.rebuild_hint(architecture)}"
+        )

@@ -1,0 +1,183 @@
+"""Checks of single arguments. An error names the argument, what came and what is allowed."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Shape
+
+_TOKEN_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_IMPLEMENTATIONS = (None, "sm90", "cpu", "xla")
+_INT32 = np.iinfo(np.int32)
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    message = f"{name} must be an array, got {type(value).__name__}"
+    if value is None:
+        raise TypeError(message)
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{message}: {error}") from error
+
+
+def float_array(name: str, value: Any, hint: str = "") -> jax.Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a float dtype, got {array.dtype}{hint}")
+    return array
+
+
+def int32_array(name: str, value: Any) -> jax.Array:
+    """Takes any integer dtype. Values beyond int32 saturate, where a cast would wrap around."""
+    on_host = isinstance(value, np.ndarray | np.generic)
+    array = value if on_host else as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+    limits = jnp.iinfo(array.dtype)
+    if limits.max > _INT32.max:
+        low, high = np.array([max(limits.min, _INT32.min), _INT32.max], array.dtype)
+        array = array.clip(low, high)
+    return jnp.asarray(array, jnp.int32)
+
+
+def check_shape(name: str, array: jax.Array, allowed: dict[str, Shape], hint: str = "") -> None:
+    """`allowed` maps axis letters, such as "[B,T]", to the sizes that they have in this call."""
+    if array.shape not in allowed.values():
+        choices = " or ".join(f"{letters} = {shape}" for letters, shape in allowed.items())
+        raise ValueError(f"{name} must have shape {choices}, got {array.shape}{hint}")
+
+
+def check_token_dtype(name: str, dtype: Any) -> None:
+    if dtype.name not in _TOKEN_DTYPES:
+        raise TypeError(f"{name} must be one of {', '.join(_TOKEN_DTYPES)}, got {dtype}")
+
+
+def check_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
+    """Checks that `[B,T,N,H]`, `[B,S,K,H]` and `[B,S,K,Hv]` agree."""
+    check_token_dtype("query's dtype", query.dtype)
+    for name, array in (("key", key), ("value", value)):
+        if array.dtype != query.dtype:
+            raise TypeError(
+                f"{name} must have the query's dtype {query.dtype}, got {array.dtype}. "
+                "Cast query, key and value to one dtype."
+            )
+    shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
+    if not query.shape[0] == key.shape[0] == value.shape[0]:
+        raise ValueError(f"query, key and value must have the same batch size, got {shapes}")
+    if key.shape[1:3] != value.shape[1:3]:
+        raise ValueError(f"key and value must have the same length and heads, got {shapes}")
+    if query.shape[3] != key.shape[3]:
+        raise ValueError(f"query and key must have the same head size, got {shapes}")
+    if 0 in (*query.shape[2:], *value.shape[2:]):
+        raise ValueError(f"heads and head sizes must be at least 1, got {shapes}")
+    if query.shape[2] % key.shape[2] != 0:
+        raise ValueError(
+            f"query's heads ({query.shape[2]}) must be a multiple of key's heads "
+            f"({key.shape[2]}), got {shapes}. The layout is [batch, length, heads, head size]: "
+            "swap axes 1 and 2 of arrays that have the heads first."
+        )
+    sizes = (*query.shape, *value.shape)
+    if any(isinstance(size, int) and size > LARGEST_AXIS for size in sizes):
+        raise ValueError(f"no axis may be longer than {LARGEST_AXIS}, got {shapes}")
+
+
+def _static(name: str, value: Any, kind: str) -> Any:
+    """A Python scalar for an argument that selects a kernel, and so cannot be traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} must be a Python {kind}, got a traced value. "
+            "Under jax.jit, list it in static_argnames or close over it."
+        )
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0:
+        return value.item()
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    value = _static(name, value, "bool")
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def number(name: str, value: Any) -> float:
+    value = _static(name, value, "float")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def implementation(value: Any) -> str | None:
+    if not isinstance(value, str | None) or value not in _IMPLEMENTATIONS:
+        hint = ". None picks jaxflash's own GPU kernels" if str(value) == "cudnn" else ""
+        raise ValueError(f"implementation must be one of {_IMPLEMENTATIONS}, got {value!r}{hint}")
+    return value
+
+
+def window(value: Any) -> tuple[int, int]:
+    name = "local_window_size"
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    sides = value if isinstance(value, tuple | list) else (value, value)
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be an int or a pair (left, right), got {value!r}")
+
+    def side(size: Any) -> int:
+        size = _static(name, size, "int")
+        if size is None:
+            return OPEN_WINDOW
+        if isinstance(size, bool) or not isinstance(size, int):
+            raise TypeError(f"each side of {name} must be an int or None, got {value!r}")
+        if size < 0:
+            raise ValueError(
+                f"{name} must not be negative, got {value!r}. "
+                "For an open side, FlashAttention's -1 is None here."
+            )
+        return min(size, OPEN_WINDOW)
+
+    return side(sides[0]), side(sides[1])
+
+
+def softcap(value: Any) -> float:
+    if value is None:
+        return 0.0
+    if (cap := number("softcap", value)) <= 0:
+        raise ValueError(
+            f"softcap must be positive, got {cap}. For no cap, FlashAttention's 0.0 is None here."
+        )
+    return cap
+
+
+def dropout_rate(value: Any) -> float:
+    if not 0 <= (rate := number("dropout_rate", value)) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and less than 1, got {rate}")
+    return rate
+
+
+def dropout_key(value: Any, rate: float) -> jax.Array:
+    """One typed key, from a typed or a legacy one."""
+    if value is None:
+        raise ValueError(
+            f"dropout_rate={rate} needs a dropout_key, such as jax.random.key(0), got None"
+        )
+    key = as_array("dropout_key", value)
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        try:
+            key = jax.random.wrap_key_data(key)
+        except TypeError as error:
+            raise TypeError(
+                f"dropout_key must be a JAX random key, got {key.dtype} of shape {key.shape}. "
+                "Make one from a seed with jax.random.key(seed)."
+            ) from error
+    if key.shape != ():
+        raise ValueError(f"dropout_key must be a single key, got keys of shape {key.shape}")
+    return key

@@ -1,0 +1,75 @@
+"""Calls on a mesh with Explicit axes, where the arrays' types give the split."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxflash import _shard
+from jaxflash._operands import Arrays, Options, labels, primal_of, result_type
+from jaxflash._shard import Call, Split
+
+
+def mesh_of(types: Mapping[str, Any]) -> Any:
+    """The operands' abstract mesh, which is empty if they have none."""
+    meshes = [array.sharding.mesh for array in types.values()]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def result_sharding(name: str, types: Mapping[str, Any]) -> NamedSharding:
+    if (primal := primal_of(name)) in types:
+        return types[primal].sharding
+    return NamedSharding(mesh_of(types), _spec(_split(types), name, result_type(name, types)))
+
+
+def run(call: Call, arrays: Arrays, inner: Callable[[Call, Arrays], Arrays]) -> Arrays:
+    """Splits a call over the Explicit axes, if any, and gives each share to `inner`."""
+    types = {name: jax.typeof(array) for name, array in arrays.items()}
+    mesh = mesh_of(types)
+    if not mesh.explicit_axes:
+        return inner(call, arrays)
+    split = _split(types)
+
+    def kernel(local: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
+        return inner(Call(call.kernel, results, options), local)
+
+    share = Call(kernel, call.results, call.options)
+    with jax.sharding.use_abstract_mesh(mesh):
+        arrays = arrays | _shard.indices(arrays)
+        specs = {name: _spec(split, name, array) for name, array in arrays.items()}
+        results = jax.shard_map(
+            functools.partial(_shard.run_shard, share, types, split, jax.lax.psum),
+            in_specs=(specs,),
+            out_specs={name: _spec(split, name, result_type(name, types)) for name in call.results},
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )(jax.sharding.reshard(arrays, specs))
+        return jax.sharding.reshard(
+            results, {name: result_sharding(name, types).spec for name in results}
+        )
+
+
+def _spec(split: Split, name: str, array: Any) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in _shard.dividers(split, name, array.shape)))
+
+
+def _split(types: Mapping[str, Any]) -> Split:
+    """Each of the queries' axes follows the first of the output, query and key that shards it."""
+    split: Split = {}
+    taken: set[Hashable] = set()
+    for name in ("output", "query", "key"):
+        if name not in types:
+            continue
+        for label, entry in zip(labels(name, types[name].shape), types[name].sharding.spec):  # noqa: B905
+            label = "N" if label == "K" else label
+            axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+            if label not in (None, "S", "H", "V", *split) and axes and taken.isdisjoint(axes):
+                split[str(label)] = axes
+                taken.update(axes)
+    sizes, key_axes = mesh_of(types).shape, split.get("N", ())
+    while types["key"].shape[-2] % math.prod(sizes[axis] for axis in key_axes):
+        key_axes = key_axes[:-1]
+    return split | {"K": key_axes}

@@ -1,0 +1,202 @@
+"""The calls of docs/native-interface.md, on one device's arrays."""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash import _blockwise, _jax_private, _library
+from jaxflash._operands import (
+    Arrays,
+    Options,
+    Shape,
+    batch_shape,
+    layout_of,
+    primal_of,
+    real_type,
+    result_type,
+    sum_to,
+)
+
+LARGEST_CUDA_HEAD = 256
+
+_PAIR_ARRAYS = ("bias", "mask")  # read through strides
+_KEY_GRADIENTS = ("key_gradient", "value_gradient")
+_KEYS_PER_BLOCK = 128
+_ENOUGH_BLOCKS = 512
+_LARGEST_ACCUMULATED_HEAD = 128
+
+Types = dict[str, jax.ShapeDtypeStruct]
+
+# An exported program needs only the import. With no usable build, the first native call says why.
+with contextlib.suppress(ImportError):
+    _library.register()
+_jax_private.allow_export((_library.FORWARD_TARGET, _library.BACKWARD_TARGET))
+
+
+def forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
+    buffers, attributes = _flatten(platform, arrays, options)
+    types = {name: result_type(name, buffers) for name in ("output", "lse")}
+    if platform == "cuda":
+        types["workspace"] = _workspace(buffers)
+    flat = _call(_library.FORWARD_TARGET, buffers, types, attributes)
+    return {name: _unflatten(name, flat[name], arrays) for name in results}
+
+
+def backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
+    """Gradients that are sums come in the real type."""
+    plain = {"alibi_slopes_gradient"}
+    if platform == "cuda" and options.deterministic and _has_broadcast_bias(arrays):
+        plain.add("bias_gradient")  # The kernel would sum it with atomics.
+    gradients = {}
+    if blockwise := tuple(name for name in results if name in plain):
+        gradients |= _blockwise.backward(arrays, blockwise, options)
+    if "sinks_gradient" in results:
+        gradients["sinks_gradient"] = _blockwise.sinks_gradient(arrays, options)
+    if fused := tuple(name for name in results if name not in gradients):
+        gradients |= _fused_backward(platform, arrays, fused, options)
+    return gradients
+
+
+def _fused_backward(
+    platform: str, arrays: Arrays, results: tuple[str, ...], options: Options
+) -> Arrays:
+    buffers, attributes = _flatten(platform, arrays, options)
+    query, key, value = buffers["query"], buffers["key"], buffers["value"]
+    batch, queries, heads, head_size = query.shape
+    real = real_type(query.dtype)
+
+    types: Types = {}
+    if "query_gradient" in results:
+        types["query_gradient"] = result_type("query_gradient", buffers)
+    if any(name in results for name in _KEY_GRADIENTS):
+        parts = _gradient_heads(query, key) if platform == "cuda" else key.shape[2]
+        for name, array in zip(_KEY_GRADIENTS, (key, value), strict=True):
+            shape = (batch, key.shape[1], parts, array.shape[3])
+            types[name] = jax.ShapeDtypeStruct(shape, query.dtype)
+    if "bias_gradient" in results:
+        types["bias_gradient"] = jax.ShapeDtypeStruct(buffers["bias"].shape, real)
+    if "scales_gradient" in results:
+        types["scale_gradient"] = jax.ShapeDtypeStruct((batch, heads, queries), real)
+
+    if platform == "cuda":
+        one_kernel = (
+            types.keys() == {"query_gradient", *_KEY_GRADIENTS}
+            and max(head_size, value.shape[3]) <= _LARGEST_ACCUMULATED_HEAD
+            and not options.deterministic
+        )
+        types["workspace"] = _workspace(buffers)
+        if one_kernel:
+            shape = (batch, heads, _ceiling(queries, 16) * 16, head_size)
+            types["query_accumulator"] = jax.ShapeDtypeStruct(shape, real)
+    # The CPU's sums have one order whatever is asked.
+    attributes["deterministic"] = platform == "cuda" and options.deterministic
+
+    flat = _call(_library.BACKWARD_TARGET, buffers, types, attributes)
+    if "scale_gradient" in flat:
+        flat["scales_gradient"] = jnp.sum(flat["scale_gradient"], (1, 2))
+    for name in _KEY_GRADIENTS:
+        if name in results and flat[name].shape[2] != key.shape[2]:
+            _, keys, parts, width = flat[name].shape
+            grouped = flat[name].reshape(batch, keys, key.shape[2], parts // key.shape[2], width)
+            flat[name] = jnp.sum(grouped.astype(real), 3)
+    return {name: _unflatten(name, flat[name], arrays) for name in results}
+
+
+def _call(target: str, buffers: Arrays, types: Types, attributes: dict[str, Any]) -> Arrays:
+    _library.register()
+    call = jax.ffi.ffi_call(target, list(types.values()))
+    flat = call(
+        *buffers.values(), operands=",".join(buffers), results=",".join(types), **attributes
+    )
+    return dict(zip(types, flat, strict=True))
+
+
+def _ceiling(size: Any, divisor: int) -> Any:
+    return (size + divisor - 1) // divisor
+
+
+def _has_broadcast_bias(arrays: Arrays) -> bool:
+    *batch, queries, heads, _ = arrays["query"].shape
+    full = (*batch, heads, queries, arrays["key"].shape[-3])
+    return "bias" in arrays and arrays["bias"].shape != full
+
+
+def _stored_batch(name: str, arrays: Arrays) -> tuple[Shape, int]:
+    """The batch shape in which an array is passed, and how often each of its entries repeats."""
+    full = batch_shape("query", arrays["query"])
+    if name not in _PAIR_ARRAYS:
+        return full, 1
+    own = batch_shape(name, arrays[name])
+    present = [axis for axis, size in enumerate(own) if size != 1]
+    if not present:
+        return own, 1
+    # Entry b reads entry `b / repeat % extent`, which covers one run of axes with no gap.
+    first, end = present[0], present[-1] + 1
+    if not isinstance(math.prod(full[end:]), int):
+        end = len(full)  # An attribute cannot be symbolic.
+    return (*own[:first], *full[first:end], *own[end:]), math.prod(full[end:])
+
+
+def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, dict[str, Any]]:
+    """The buffers, with one batch axis, and the attributes that both passes take."""
+    attributes: dict[str, Any] = {
+        "scale": np.float64(options.scale),
+        "softcap": np.float64(options.softcap),
+        "window_left": np.int64(options.window_left),
+        "window_right": np.int64(options.window_right),
+        "query_offset": np.int64(options.query_offset),
+        "dropout_rate": np.float64(options.dropout_rate),
+        **{f"{name}_batch_repeat": np.int64(1) for name in _PAIR_ARRAYS},
+    }
+    multiple = 8 if platform == "cuda" and arrays["query"].dtype.itemsize == 2 else 1
+    buffers = {}
+    for name, array in arrays.items():
+        batch, repeat = _stored_batch(name, arrays)
+        if name in _PAIR_ARRAYS:
+            attributes[f"{name}_batch_repeat"] = np.int64(repeat)
+        rest = array.shape[len(batch) :]
+        array = jnp.broadcast_to(array, (*batch, *rest)).reshape(math.prod(batch), *rest)
+        if _has_width(name) and (padding := -rest[-1] % multiple):
+            array = jnp.pad(array, [(0, 0)] * 3 + [(0, padding)])
+        buffers[name] = array
+    return buffers, attributes
+
+
+def _unflatten(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:
+    shape = result_type(name, arrays).shape
+    if _has_width(name) and array.shape[-1] != shape[-1]:
+        array = array[..., : shape[-1]]
+    batch, _ = _stored_batch(primal_of(name), arrays)
+    return sum_to(array.reshape((*batch, *array.shape[1:])), shape)
+
+
+def _has_width(name: str) -> bool:
+    return layout_of(name).axes.endswith(("H", "V"))
+
+
+def _gradient_heads(query: jax.Array, key: jax.Array) -> int:
+    """G: the fewest heads of key gradients that give the GPU enough blocks."""
+    batch, keys = (size if isinstance(size, int) else 1 for size in key.shape[:2])
+    heads, key_heads = query.shape[2], key.shape[2]
+    blocks_per_head = batch * _ceiling(keys, _KEYS_PER_BLOCK)
+    for parts in range(key_heads, heads, key_heads):
+        if heads % parts == 0 and parts * blocks_per_head >= _ENOUGH_BLOCKS:
+            return parts
+    return heads
+
+
+def _workspace(buffers: Arrays) -> jax.ShapeDtypeStruct:
+    batch, queries = buffers["query"].shape[:2]
+    size = 2048
+    if "query_segments" in buffers:
+        size += 17 * batch * (queries + buffers["key"].shape[1]) + 16 * batch
+    if "mask" in buffers:
+        *planes, rows, columns = buffers["mask"].shape
+        size += math.prod(planes) * _ceiling(rows, 64) * _ceiling(columns, 64)
+    if "lse" in buffers:
+        size += math.prod(buffers["lse"].shape) * buffers["lse"].dtype.itemsize
+    return jax.ShapeDtypeStruct((size,), np.uint8)

@@ -1,0 +1,137 @@
+"""The table of a call's arrays and their axes, and the call's static options.
+
+Batching, sharding, the blockwise loop and the native calls all read this table, so a new operand
+is one new row. The names are those of docs/native-interface.md.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Arrays = dict[str, jax.Array]
+Shape = tuple[Any, ...]  # Sizes may be symbolic under `jax.export`.
+
+
+class Layout(NamedTuple):
+    """An array's axes, after the batch axes. Every array of a call has as many of those.
+
+    T queries, S keys, N query heads, K key heads, H head size, V value size, W seed words.
+    """
+
+    axes: str
+    broadcasts: bool = True  # whether a batch axis may have size one
+    differentiable: bool = False
+
+
+LAYOUTS = {
+    "query": Layout("TNH", broadcasts=False, differentiable=True),
+    "key": Layout("SKH", broadcasts=False, differentiable=True),
+    "value": Layout("SKV", broadcasts=False, differentiable=True),
+    "bias": Layout("NTS", differentiable=True),  # Its own axes broadcast too, as do the mask's.
+    "mask": Layout("NTS"),
+    "scales": Layout("", differentiable=True),
+    "alibi_slopes": Layout("N", differentiable=True),
+    "sinks": Layout("N", differentiable=True),
+    "query_offsets": Layout(""),
+    "query_lengths": Layout(""),
+    "key_lengths": Layout(""),
+    "query_segments": Layout("T"),
+    "key_segments": Layout("S"),
+    "query_shifts": Layout("T"),
+    "key_shifts": Layout("S"),
+    "dropout_seeds": Layout("NW"),
+    "output": Layout("TNV", broadcasts=False, differentiable=True),
+    "lse": Layout("NT", broadcasts=False, differentiable=True),
+    # Sharded like the queries, these tell a device which of them it holds.
+    "query_indices": Layout("T"),
+    "head_indices": Layout("N"),
+}
+
+# An array named with one of these endings has the shape and dtype of the array without it.
+TANGENT, COTANGENT, GRADIENT = "_tangent", "_cotangent", "_gradient"
+
+OPEN_WINDOW = 2**40
+LARGEST_OFFSET = 2**34
+LARGEST_AXIS = 2**30 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is known while tracing."""
+
+    implementation: str | None
+    scale: float  # unused beside a `scales` operand
+    softcap: float = 0.0
+    window_left: int = OPEN_WINDOW
+    window_right: int = OPEN_WINDOW
+    query_offset: int = 0
+    dropout_rate: float = 0.0
+    deterministic: bool = False
+
+    @property
+    def has_window(self) -> bool:
+        return min(self.window_left, self.window_right) < OPEN_WINDOW
+
+
+def primal_of(name: str) -> str:
+    """The name without the ending of a derivative."""
+    return name.removesuffix(TANGENT).removesuffix(COTANGENT).removesuffix(GRADIENT)
+
+
+def layout_of(name: str) -> Layout:
+    return LAYOUTS[primal_of(name)]
+
+
+def axis_of(name: str, letter: str) -> int | None:
+    """Where an array has an axis, counted from the end."""
+    axes = layout_of(name).axes
+    return axes.index(letter) - len(axes) if letter in axes else None
+
+
+def batch_shape(name: str, array: Any) -> Shape:
+    return tuple(array.shape[: len(array.shape) - len(layout_of(name).axes)])
+
+
+def labels(name: str, shape: Shape) -> tuple[str | None, ...]:
+    """A label for each axis that is the same in every array, or None where the size is one."""
+    axes = layout_of(name).axes
+    batch = [f"B{index}" for index in range(len(shape) - len(axes))]
+    return tuple(
+        None if size == 1 else label for label, size in zip([*batch, *axes], shape, strict=True)
+    )
+
+
+def real_type(dtype: Any) -> np.dtype:
+    """The type of scores, sums and the log-sum-exp."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def result_type(name: str, arrays: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of a result, given a call's operands."""
+    primal, query = primal_of(name), arrays["query"]
+    *batch, queries, heads, _ = query.shape
+    if primal == "output":
+        return jax.ShapeDtypeStruct((*query.shape[:-1], arrays["value"].shape[-1]), query.dtype)
+    if primal == "lse":
+        return jax.ShapeDtypeStruct((*batch, heads, queries), real_type(query.dtype))
+    return jax.ShapeDtypeStruct(arrays[primal].shape, arrays[primal].dtype)
+
+
+def is_empty(arrays: Mapping[str, Any]) -> bool:
+    """Whether the call has no pair of a query and a key."""
+    return any(size == 0 for name in ("query", "key") for size in arrays[name].shape)
+
+
+def needs_positions(arrays: Iterable[str], options: Options) -> bool:
+    """Whether offsets and shifts can change the results."""
+    return options.has_window or "alibi_slopes" in arrays
+
+
+def sum_to(array: jax.Array, shape: Shape) -> jax.Array:
+    """Undoes a broadcast from `shape`, which has the array's rank."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size != array.shape[axis])
+    return jnp.sum(array, axes, keepdims=True) if axes else array

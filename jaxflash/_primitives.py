@@ -1,0 +1,218 @@
+"""The three primitives, and how JAX's transformations treat them.
+
+- forward: the operands give `output` and `lse`.
+- backward: with those two and their cotangents, they give the gradients that are asked for.
+- tangent: with those two and some operands' tangents, they give the results' tangents.
+
+Backward and tangent are linear in their derivatives, and each is the other's transpose. The
+parameters `names` and `results` say which rows of the table a call has.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
+from jax.sharding import PartitionSpec
+
+from jaxflash import _backends, _explicit_mesh, _lowering
+from jaxflash._operands import (
+    GRADIENT,
+    LAYOUTS,
+    TANGENT,
+    Arrays,
+    Options,
+    layout_of,
+    primal_of,
+    result_type,
+)
+from jaxflash._shard import Call
+from jaxflash._varying import vary_alike
+
+Names = tuple[str, ...]
+
+_RESULTS = ("output", "lse")
+
+
+def forward(operands: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
+    output, lse = _bind("forward", operands, _RESULTS, options)
+    return output, lse
+
+
+def backward(
+    operands: Arrays,
+    options: Options,
+    output: jax.Array,
+    lse: jax.Array,
+    output_cotangent: jax.Array | None,
+    lse_cotangent: jax.Array | None,
+    wanted: Iterable[str],
+) -> Arrays:
+    """The gradients of the operands named in `wanted`. A cotangent of None stands for zeros.
+
+    `output` and `lse` may cover more keys than the operands hold. The gradients are then these
+    keys' share.
+    """
+    arrays = operands | {"output": output, "lse": lse}
+    arrays["output_cotangent"] = (
+        jnp.zeros_like(output) if output_cotangent is None else output_cotangent
+    )
+    if lse_cotangent is not None:
+        arrays["lse_cotangent"] = lse_cotangent
+    names = _in_order(wanted)
+    gradients = _bind("backward", arrays, tuple(name + GRADIENT for name in names), options)
+    return dict(zip(names, gradients, strict=True))
+
+
+def tangent(
+    operands: Arrays, options: Options, output: jax.Array, lse: jax.Array, tangents: Arrays
+) -> tuple[jax.Array, jax.Array]:
+    """The tangents of `output` and `lse`. Operands that `tangents` lacks are constant."""
+    arrays = operands | {"output": output, "lse": lse}
+    arrays |= {name + TANGENT: array for name, array in tangents.items()}
+    first, second = _bind("tangent", arrays, tuple(name + TANGENT for name in _RESULTS), options)
+    return first, second
+
+
+def _in_order(names: Iterable[str]) -> Names:
+    rows = list(LAYOUTS)
+    return tuple(sorted(names, key=lambda name: (name not in rows, rows.index(primal_of(name)))))
+
+
+def _bind(kind: str, arrays: Arrays, results: Names, options: Options) -> Sequence[jax.Array]:
+    names = _in_order(arrays)
+    values = vary_alike([arrays[name] for name in names])
+    return _PRIMITIVES[kind].bind(*values, names=names, results=results, options=options)
+
+
+def _abstract_eval(*types: Any, names: Names, results: Names, options: Options) -> list[Any]:
+    by_name = dict(zip(names, types, strict=True))
+
+    def describe(name: str) -> Any:
+        result = result_type(name, by_name)
+        sharding = _explicit_mesh.result_sharding(name, by_name)
+        return by_name["query"].update(result.shape, result.dtype, False, sharding=sharding)
+
+    return [describe(name) for name in results]
+
+
+def _batch(
+    kind: str,
+    values: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    names: Names,
+    results: Names,
+    options: Options,
+) -> tuple[Sequence[jax.Array], list[int]]:
+    """Adds a batch axis in front, of size one wherever that is allowed."""
+    mapped = {name: axis for name, axis in zip(names, axes, strict=True) if axis is not None}
+    arrays = dict(zip(names, values, strict=True))
+    first = next(iter(mapped))
+    size = arrays[first].shape[mapped[first]]
+    mesh_axis = jax.typeof(arrays[first]).sharding.spec[mapped[first]]
+    # An operand has the shape of its derivatives, and each example gets its own gradient.
+    per_example = {primal_of(name) for name in (*mapped, *results)}
+    for name, array in arrays.items():
+        if name in mapped:
+            arrays[name] = jnp.moveaxis(array, mapped[name], 0)
+        elif layout_of(name).broadcasts and primal_of(name) not in per_example:
+            arrays[name] = jnp.expand_dims(array, 0)
+        else:
+            sharding = jax.typeof(arrays[first]).sharding
+            spec = PartitionSpec(mesh_axis, *jax.typeof(array).sharding.spec)
+            target = sharding.update(spec=spec) if mesh_axis else None
+            arrays[name] = jnp.broadcast_to(array, (size, *array.shape), out_sharding=target)
+    return _bind(kind, arrays, results, options), [0] * len(results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _blockwise_tangents(
+    kind: str, results: Names, options: Options, arrays: Arrays, tangents: Arrays
+) -> list[jax.Array]:
+    def function(moving: Arrays) -> list[jax.Array]:
+        return _lowering.run(Call(_backends.BLOCKWISE[kind], results, options), arrays | moving)
+
+    return jax.jvp(function, ({name: arrays[name] for name in tangents},), (tangents,))[1]
+
+
+def _jvp(
+    kind: str,
+    values: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    *,
+    names: Names,
+    results: Names,
+    options: Options,
+) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+    arrays = dict(zip(names, values, strict=True))
+    moving = {
+        name: array
+        for name, array in zip(names, tangents, strict=True)
+        if layout_of(name).differentiable and not isinstance(array, ad.Zero)
+    }
+    primals = _bind(kind, arrays, results, options)
+    if kind == "forward":  # Some transformations of loops drop the custom rules around it.
+        return primals, tangent(arrays, options, primals[0], primals[1], moving)
+    return primals, _blockwise_tangents(kind, results, options, arrays, moving)
+
+
+def _transpose(
+    kind: str,
+    cotangents: Sequence[Any],
+    *values: Any,
+    names: Names,
+    results: Names,
+    options: Options,
+) -> list[jax.Array | None]:
+    arrays = dict(zip(names, values, strict=True))
+    operands = {name: array for name, array in arrays.items() if name in LAYOUTS}
+    output, lse = operands.pop("output"), operands.pop("lse")
+    linear = [name for name, array in arrays.items() if ad.is_undefined_primal(array)]
+    given = {
+        primal_of(name): array
+        for name, array in zip(results, cotangents, strict=True)
+        if not isinstance(array, ad.Zero)
+    }
+    if not given:
+        return [None] * len(names)
+    if kind == "tangent":
+        wanted = map(primal_of, linear)
+        found = backward(
+            operands, options, output, lse, given.get("output"), given.get("lse"), wanted
+        )
+    else:
+        found = dict(zip(_RESULTS, tangent(operands, options, output, lse, given), strict=True))
+    return [found[primal_of(name)] if name in linear else None for name in names]
+
+
+def _drop_unused_gradients(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    kept = [index for index, is_used in enumerate(used) if is_used]
+    results = tuple(equation.params["results"][index] for index in kept)
+    return [True] * len(equation.invars), equation.replace(
+        outvars=[equation.outvars[index] for index in kept],
+        params=equation.params | {"results": results},
+    )
+
+
+def _define(kind: str) -> Primitive:
+    primitive = Primitive(f"jaxflash_{kind}")
+    primitive.multiple_results = True
+    primitive.def_impl(jax.jit(primitive.bind, static_argnames=("names", "results", "options")))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.primitive_batchers[primitive] = functools.partial(_batch, kind)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, kind)
+    if kind != "forward":
+        ad.primitive_transposes[primitive] = functools.partial(_transpose, kind)
+    _lowering.register(primitive, kind)
+    return primitive
+
+
+_PRIMITIVES = {kind: _define(kind) for kind in _backends.BLOCKWISE}
+pe.dce_rules[_PRIMITIVES["backward"]] = _drop_unused_gradients

@@ -1,0 +1,168 @@
+"""The rules of attention in plain JAX, for one block of queries against every key.
+
+Arrays within a tile broadcast to `[..., N, T, S]`. csrc/core states the same rules for the kernels.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash import _dropout
+from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Arrays, Options, layout_of, real_type
+
+_FAR = LARGEST_AXIS + 1  # beyond the distance between any query's index and any key's
+_INT32 = np.iinfo(np.int32)
+
+
+def _saturated_sum(array: jax.Array, constant: int) -> jax.Array:
+    """`clip(array + constant, -_FAR, _FAR)` in int32, for a constant of any size."""
+    low, high = max(-_FAR - constant, _INT32.min), min(_FAR - constant, _INT32.max)
+    if low > high:
+        return jnp.full_like(array, _FAR if constant > 0 else -_FAR)
+    # The true sum fits, so wrapping around gives it.
+    return jnp.clip(array, low, high) + np.int64(constant).astype(np.int32)
+
+
+class Tile:
+    """Queries from `start` on. Those before `first_live`, like padding, reach no sum."""
+
+    def __init__(
+        self,
+        arrays: Arrays,
+        options: Options,
+        start: jax.Array | int = 0,
+        first_live: jax.Array | int = 0,
+    ) -> None:
+        query = arrays["query"]
+        self.options, self.rank, self.real = options, query.ndim, real_type(query.dtype)
+        self.arrays = {
+            name: array.astype(self.real) if layout_of(name).differentiable else array
+            for name, array in arrays.items()
+        }
+        # Narrow inputs lose nothing in the faster matrix products.
+        precisions = {"bfloat16": "default", "float16": "high"}
+        self.precision = precisions.get(query.dtype.name, "highest")
+
+        self.queries = self._spread(start + jnp.arange(query.shape[-3], dtype=jnp.int32), "T")
+        self.keys = self._spread(jnp.arange(arrays["key"].shape[-3], dtype=jnp.int32), "S")
+        self.live_queries = self.queries >= first_live
+        self.live_keys = jnp.ones(self.keys.shape, bool)
+        if "query_lengths" in arrays:
+            self.live_queries &= self.queries < self._operand("query_lengths")
+        if "key_lengths" in arrays:
+            self.live_keys = self.keys < self._operand("key_lengths")
+
+    def forward(self) -> Arrays:
+        logits, sinks = self._logits(), self._sinks()
+        top = jnp.maximum(jnp.max(logits, -1, keepdims=True, initial=-jnp.inf), sinks)
+        top = jnp.where(top == -jnp.inf, 0, top)
+        weights = jnp.exp(logits - top)
+        total = jnp.sum(weights, -1, keepdims=True) + jnp.exp(sinks - top)
+        output = self._mix_values(weights) / jnp.moveaxis(jnp.where(total == 0, 1, total), -3, -2)
+        return {"output": output, "lse": (top + jnp.log(total))[..., 0]}
+
+    # Derivatives hold the final log-sum-exp fixed. With p = exp(logits - lse), let u be p's mix of
+    # the values and z its sum. Then d(lse) = dz and d(output) = du - output * dz, which is also
+    # right when the tile has only some of the keys that `output` and `lse` cover.
+
+    def mix_and_sum(self) -> tuple[jax.Array, jax.Array]:
+        probabilities = jnp.exp(self._logits() - self._softmax_offset())
+        return self._mix_values(probabilities), jnp.sum(probabilities, -1) + self.sink_share()
+
+    def sink_share(self) -> jax.Array:
+        """The sink's probability, `[..., N, T]`."""
+        share = jnp.exp(self._sinks() - self._softmax_offset())
+        return jnp.where(self.live_queries, share, 0)[..., 0]
+
+    def tangents(self, mix_tangent: jax.Array, sum_tangent: jax.Array) -> Arrays:
+        output = self._clean(self.arrays["output"])
+        output_tangent = mix_tangent - output * jnp.swapaxes(sum_tangent, -1, -2)[..., None]
+        return {"output_tangent": output_tangent, "lse_tangent": sum_tangent}
+
+    def cotangents(self) -> tuple[jax.Array, jax.Array]:
+        """Those of `mix_and_sum`."""
+        mix = self._clean(self.arrays["output_cotangent"])
+        total = -jnp.swapaxes(jnp.sum(mix * self._clean(self.arrays["output"]), -1), -1, -2)
+        if "lse_cotangent" in self.arrays:
+            live = self.live_queries[..., 0] & (self.arrays["lse"] != -jnp.inf)
+            total += jnp.where(live, self.arrays["lse_cotangent"], 0)
+        return mix, total
+
+    def _spread(self, array: jax.Array, axes: str) -> jax.Array:
+        batch = array.shape[: array.ndim - len(axes)] or (1,) * (self.rank - 3)
+        sizes = dict(zip(axes, array.shape[array.ndim - len(axes) :], strict=True))
+        return array.reshape((*batch, *(sizes.get(letter, 1) for letter in "NTS")))
+
+    def _operand(self, name: str) -> jax.Array:
+        return self._spread(self.arrays[name], layout_of(name).axes)
+
+    def _clean(self, tokens: jax.Array) -> jax.Array:
+        """Zeroes the padded queries of `[..., T, N, width]`."""
+        return jnp.where(jnp.swapaxes(self.live_queries, -3, -2), tokens, 0)
+
+    def _clean_keys(self, tokens: jax.Array) -> jax.Array:
+        return jnp.where(jnp.swapaxes(self.live_keys, -3, -1), tokens, 0)
+
+    def _sinks(self) -> jax.Array:
+        if "sinks" in self.arrays:
+            return self._operand("sinks")
+        return jnp.full((1,) * self.rank, -jnp.inf, self.real)
+
+    def _softmax_offset(self) -> jax.Array:
+        lse = self._operand("lse")
+        return jnp.where(self.live_queries & (lse != -jnp.inf), lse, 0)
+
+    def _run_time_offset(self) -> jax.Array:
+        offset = jnp.zeros((1,) * self.rank, jnp.int32)
+        for name in ("query_offsets", "query_shifts"):
+            if name in self.arrays:
+                offset += self._operand(name)
+        return offset
+
+    def _visible(self) -> jax.Array:
+        options, visible = self.options, self.live_queries & self.live_keys
+        ahead, offset = self.keys - self.queries, self._run_time_offset()
+        if options.window_left < OPEN_WINDOW:
+            visible &= ahead >= _saturated_sum(offset, options.query_offset - options.window_left)
+        if options.window_right < OPEN_WINDOW:
+            visible &= ahead <= _saturated_sum(offset, options.query_offset + options.window_right)
+        if "query_segments" in self.arrays:
+            segments = self._operand("query_segments")
+            visible &= (segments == self._operand("key_segments")) & (segments >= 0)
+        if "mask" in self.arrays:
+            visible &= self.arrays["mask"]
+        return visible
+
+    def _distances(self) -> jax.Array:
+        offset, constant = self._run_time_offset(), self.options.query_offset
+        near = jnp.abs(self.keys - self.queries - _saturated_sum(offset, constant))
+        beyond = jnp.maximum(jnp.abs(offset.astype(self.real) + float(constant)) - float(_FAR), 0)
+        return near.astype(self.real) + beyond
+
+    def _logits(self) -> jax.Array:
+        query, key = self._clean(self.arrays["query"]), self._clean_keys(self.arrays["key"])
+        *batch, queries, heads, head_size = query.shape
+        keys, key_heads = key.shape[-3:-1]
+        query = query.reshape(*batch, queries, key_heads, heads // key_heads, head_size)
+        logits = jnp.einsum("...tkgh,...skh->...kgts", query, key, precision=self.precision)
+        logits = logits.reshape(*batch, heads, queries, keys)
+        logits *= self._operand("scales") if "scales" in self.arrays else self.options.scale
+        if softcap := self.options.softcap:
+            logits = softcap * jnp.tanh(logits / softcap)
+        if "bias" in self.arrays:
+            logits += self.arrays["bias"]
+        if "alibi_slopes" in self.arrays:
+            logits -= self._operand("alibi_slopes") * self._distances()
+        return jnp.where(self._visible(), logits, -jnp.inf)
+
+    def _mix_values(self, weights: jax.Array) -> jax.Array:
+        if "dropout_seeds" in self.arrays:
+            rate = self.options.dropout_rate
+            keeps = _dropout.keeps(self.arrays["dropout_seeds"], self.queries, self.keys, rate)
+            weights = jnp.where(keeps, weights / (1 - rate), 0)
+        value = self._clean_keys(self.arrays["value"])
+        *batch, heads, queries, keys = weights.shape
+        key_heads, value_size = value.shape[-2:]
+        weights = weights.reshape(*batch, key_heads, heads // key_heads, queries, keys)
+        mix = jnp.einsum("...kgts,...skv->...tkgv", weights, value, precision=self.precision)
+        return self._clean(mix.reshape(*batch, queries, heads, value_size))

@@ -1,0 +1,121 @@
+"""`varlen_attention`: packed sequences as one batch entry with segment ids."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash import _checks
+from jaxflash._arguments import prepare
+from jaxflash._attention import Implementation, Window, present
+from jaxflash._derivatives import attend
+from jaxflash._operands import needs_positions
+
+
+def varlen_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: Window = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    deterministic_backward: bool = False,
+) -> Any:
+    """Attention within each of several sequences that lie end to end.
+
+    A sequence's last query is aligned with its last key. Sequences may be empty, and tokens past
+    the last offset are padding. New offsets never recompile. The options are those of
+    `dot_product_attention`, with `alibi_slopes` of shape `[N]`.
+
+    Args:
+        query: `[total queries,N,H]`.
+        key: `[total keys,K,H]`.
+        value: `[total keys,K,Hv]`.
+        cu_seqlens_q: Integers `[sequences + 1]` that rise from 0. Sequence `s` has the queries
+            from `cu_seqlens_q[s]` up to `cu_seqlens_q[s + 1]`.
+        cu_seqlens_k: The same for the keys and values.
+
+    Returns:
+        `[total queries,N,Hv]`. With `return_residual`, a pair of that and the log-sum-exp
+        `[total queries,N]`.
+    """
+    query, key, value = _packed("query", query), _packed("key", key), _packed("value", value)
+    query_bounds = _bounds("cu_seqlens_q", cu_seqlens_q, "query", query.shape[0])
+    key_bounds = _bounds("cu_seqlens_k", cu_seqlens_k, "key", key.shape[0])
+    if query_bounds.shape != key_bounds.shape:
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must both have shape [sequences + 1], "
+            f"got {query_bounds.shape} and {key_bounds.shape}"
+        )
+    return_residual = _checks.flag("return_residual", return_residual)
+    operands, options = prepare(
+        query,
+        key,
+        value,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        deterministic_backward=deterministic_backward,
+    )
+    is_aligned = cu_seqlens_q is cu_seqlens_k and query.shape[0] == key.shape[0]
+    # Entry s + 1 moves sequence s's last query onto its last key. Padding gets the zero.
+    shifts = jnp.where(jnp.arange(query_bounds.size) > 0, key_bounds - query_bounds, 0)
+    for side, bounds, tokens in (("query", query_bounds, query), ("key", key_bounds, key)):
+        segments = _segment_ids(bounds, tokens.shape[0])
+        operands[f"{side}_segments"], operands[f"{side}_lengths"] = segments[None], bounds[-1:]
+        if needs_positions(operands, options) and not is_aligned:
+            operands[f"{side}_shifts"] = shifts[segments + 1][None]
+    return present(*attend(operands, options), False, return_residual)
+
+
+def _packed(name: str, value: Any) -> jax.Array:
+    array = _checks.as_array(name, value)
+    if array.ndim != 3:
+        raise ValueError(
+            f"{name} must have shape [total tokens, heads, head size], got {array.shape}. "
+            "For arrays with a batch axis, use dot_product_attention with segment_ids."
+        )
+    return array
+
+
+def _bounds(name: str, value: Any, tokens: str, total: int) -> jax.Array:
+    """Offsets that are known are checked. Traced ones are clamped to the array."""
+    with jax.ensure_compile_time_eval():
+        bounds = _checks.int32_array(name, value)
+    if bounds.ndim != 1 or bounds.shape[0] == 0:
+        raise ValueError(f"{name} must have shape [sequences + 1], got {bounds.shape}")
+    if not isinstance(bounds, jax.core.Tracer) and bounds.is_fully_addressable:
+        known = np.asarray(bounds)
+        if known[0] != 0 or np.any(known[1:] < known[:-1]):
+            raise ValueError(
+                f"{name} must start at 0 and never fall, got {known}. "
+                "It holds offsets: a zero, then the cumulative sum of the lengths."
+            )
+        if isinstance(total, int) and known[-1] > total:
+            raise ValueError(f"{name} ends at {known[-1]}, but {tokens} has only {total} tokens")
+    return jnp.clip(bounds, 0, total)
+
+
+def _segment_ids(bounds: jax.Array, total: int) -> jax.Array:
+    """Each token's sequence, or -1 for a token in none."""
+    starts = jnp.zeros(total + 1, jnp.int32).at[bounds].add(1)[:total]
+    ids = jnp.cumsum(starts, dtype=jnp.int32) - 1
+    return jnp.where(ids < bounds.size - 1, ids, -1)
