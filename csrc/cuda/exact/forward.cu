@@ -1,0 +1,151 @@
+// The forward pass: a block owns a tile of queries, and keeps their running output in the result.
+#include "core/softmax.h"
+#include "cuda/exact/exact.h"
+#include "cuda/exact/product.cuh"
+#include "cuda/exact/row.cuh"
+#include "cuda/exact/schedule.cuh"
+
+namespace jaxflash::cuda::exact {
+namespace {
+
+constexpr Side kRows = Side::kQueries;
+
+template <class Real>
+struct ForwardParameters {
+  ForwardCall call;
+  Plan plan;
+  Grid<Real, kRows> grid;
+};
+
+template <class Real>
+struct ForwardStorage {
+  typename Tile<Real>::Scores scores;
+  typename Tile<Real>::Stages stages;
+  // For each row: output = output * old_factor + this tile's sum * new_factor.
+  Real old_factors[Tile<Real>::kRows];
+  Real new_factors[Tile<Real>::kRows];
+};
+
+template <class Real>
+struct OnlineSoftmax {
+  Real maximum = -Real{INFINITY};
+  Real sum = 0;
+
+  // Turns the row's dot products into weights. Returns what earlier weights must be multiplied by.
+  __device__ __forceinline__ Real advance(typename Tile<Real>::Scores& scores,
+                                          const Row<Real, kRows>& row, const Visit& visit,
+                                          bool has_dropout) {
+    using S = Share<Real>;
+    const auto score = [&](int start, int e) -> Real& {
+      return scores.at[S::column(start, e)][S::row()];
+    };
+    Real top = maximum;
+    S::sweep(visit, [&](int start) {
+      Real x[kBatch];
+      Real cap_slopes[kBatch];
+#pragma unroll
+      for (int e = 0; e < kBatch; ++e) x[e] = score(start, e);
+      row.logits(start, x, cap_slopes);
+#pragma unroll
+      for (int e = 0; e < kBatch; ++e) {
+        score(start, e) = x[e];
+        top = std::fmax(top, x[e]);
+      }
+    });
+    top = S::maximum(top);
+
+    const Real offset = softmax_offset(top);
+    Real tile_sum = 0;
+    S::sweep(visit, [&](int start) {
+      Real weights[kBatch];
+      Real batch_sum = 0;
+#pragma unroll
+      for (int e = 0; e < kBatch; ++e) {
+        weights[e] = std::exp(score(start, e) - offset);
+        batch_sum += weights[e];
+      }
+      tile_sum += batch_sum;
+      if (has_dropout) {
+        bool keeps[kBatch];
+        row.kept(start, keeps);
+#pragma unroll
+        for (int e = 0; e < kBatch; ++e) weights[e] = keeps[e] ? weights[e] : 0;
+      }
+#pragma unroll
+      for (int e = 0; e < kBatch; ++e) score(start, e) = weights[e];
+    });
+
+    const Real rescale = std::exp(maximum - offset);
+    maximum = top;
+    sum = sum * rescale + S::sum(tile_sum);
+    return rescale;
+  }
+};
+
+template <class Real>
+__global__ void __launch_bounds__(kThreads, 2)
+    forward_kernel(const __grid_constant__ ForwardParameters<Real> parameters) {
+  using S = Share<Real>;
+  auto& shared = shared_storage<ForwardStorage<Real>>();
+  const ForwardCall& call = parameters.call;
+  const Attention& attention = call.attention;
+  const Shape& shape = attention.shape;
+  const auto [b, head, first_row] = parameters.grid.assignment();
+  const int key_head = shape.key_head_of(head);
+  const int query = first_row + S::row();
+  const RowSpan span = parameters.plan.template span<kRows>(attention.mask, b, query);
+  const Walk<Real, kRows> walk(attention.mask, parameters.plan, b, first_row);
+  const bool has_dropout = attention.dropout.seeds != nullptr;
+  const Real sink = per_head<Real>(attention.score.sinks, shape, b, head, -Real{INFINITY});
+
+  OnlineSoftmax<Real> softmax;
+  Real lse = finish_row(softmax.maximum, softmax.sum, sink).lse;
+  for (Visit visit = walk.first(head), next; !visit.columns.empty(); visit = next) {
+    dot_products<Real>(shared.scores, {attention.query, b, head, walk.rows()},
+                       {attention.key, b, key_head, visit.columns}, shared.stages);
+    __syncthreads();  // The dot products pass from the threads that made them to their rows'.
+
+    Real old_factor = softmax.advance(shared.scores, {attention, span, b, head, query, visit},
+                                      visit, has_dropout);
+    Real new_factor = 1;
+    next = walk.after(head, visit);
+    if (next.columns.empty()) {  // The last tile also normalises the output.
+      const FinishedRow<Real> finished = finish_row(softmax.maximum, softmax.sum, sink);
+      lse = finished.lse;
+      new_factor = finished.output_factor;
+      if (has_dropout) new_factor *= static_cast<Real>(attention.dropout.keep_factor);
+      old_factor *= new_factor;
+    }
+    if (S::sharer() == 0) {
+      shared.old_factors[S::row()] = old_factor;
+      shared.new_factors[S::row()] = new_factor;
+    }
+
+    sum_over_columns<Real>({call.output, b, head, walk.rows()}, shared.scores,
+                           {attention.value, b, key_head, visit.columns}, shared.stages,
+                           [&](int row, Real old, Real sum) {
+                             return old * shared.old_factors[row] + sum * shared.new_factors[row];
+                           });
+  }
+  if (call.lse && query < shape.queries && S::sharer() == 0) {
+    static_cast<Real*>(call.lse)[shape.row_offset(b, head, query)] = lse;
+  }
+}
+
+template <class Real>
+Status run(const ForwardCall& call, const Prepared& prepared, const Queue& queue) {
+  const Attention& attention = call.attention;
+  const Grid<Real, kRows> grid(attention, attention.shape.heads, queue.device);
+  JAXFLASH_TRY(clear<Real>(queue, attention.shape, call.output));
+  return launch(queue, forward_kernel<Real>, grid.blocks(), kThreads, sizeof(ForwardStorage<Real>),
+                ForwardParameters<Real>{call, prepared.plan, grid});
+}
+
+}  // namespace
+
+Status forward(const ForwardCall& call, const Prepared& prepared, const Queue& queue) {
+  return call.attention.dtype == DType::kFloat64 ? run<double>(call, prepared, queue)
+                                                 : run<float>(call, prepared, queue);
+}
+
+}  // namespace jaxflash::cuda::exact
