@@ -1,0 +1,37 @@
+"""scikit-build-core's back end, plus the build requirements that depend on the chosen GPUs."""
+
+import os
+import shutil
+import sys
+from typing import Any
+
+import architectures
+
+_CUTLASS = "nvidia-cutlass==4.2.0.0"
+_COMPILER = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
+
+
+def cuda_requirements() -> list[str]:
+    try:
+        chosen = architectures.choose(os.environ.get("JAXFLASH_CUDA_ARCHS", ""))
+    except ValueError as error:
+        sys.exit(str(error))
+    requirements = [_CUTLASS] if 90 in chosen else []
+    if chosen and not _has_compiler():
+        requirements += [f"nvidia-{name}==13.0.*" for name in _COMPILER]
+    return requirements
+
+
+def _has_compiler() -> bool:
+    """Looks where cuda.cmake does."""
+    places = ("nvcc", "/usr/local/cuda/bin/nvcc")
+    return bool(os.environ.get("CUDACXX")) or any(map(shutil.which, places))
+
+
+def __getattr__(name: str) -> Any:
+    from scikit_build_core import build
+
+    hook = getattr(build, name)
+    if name in ("get_requires_for_build_wheel", "get_requires_for_build_editable"):
+        return lambda config_settings=None: hook(config_settings) + cuda_requirements()
+    return hook

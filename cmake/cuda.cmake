@@ -1,0 +1,47 @@
+# Sets JAXFLASH_ARCHITECTURES, such as "80;90", and enables CUDA if there are any.
+
+# The environment variable counts unless -DJAXFLASH_CUDA_ARCHS is given. It is not cached, so that
+# each install into the same build folder reads it anew.
+if(NOT DEFINED JAXFLASH_CUDA_ARCHS)
+  set(JAXFLASH_CUDA_ARCHS "$ENV{JAXFLASH_CUDA_ARCHS}")
+endif()
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/architectures.py" ${JAXFLASH_CUDA_ARCHS}
+  OUTPUT_VARIABLE chosen OUTPUT_STRIP_TRAILING_WHITESPACE
+  ERROR_VARIABLE complaint RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "${complaint}")
+endif()
+string(REPLACE " " ";" JAXFLASH_ARCHITECTURES "${chosen}")
+if(NOT JAXFLASH_ARCHITECTURES)
+  message(STATUS "jaxflash: building for the CPU alone; JAXFLASH_CUDA_ARCHS adds GPUs")
+  return()
+endif()
+message(STATUS "jaxflash: building for the CPU and for CUDA architectures ${chosen}")
+
+if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+  find_program(nvcc nvcc PATHS ENV PATH /usr/local/cuda/bin NO_DEFAULT_PATH NO_CACHE)
+  if(NOT nvcc)
+    jaxflash_find_package(toolkit_folder nvidia.cu13 "nvidia-cuda-nvcc==13.0.*")
+    jaxflash_mirror("${toolkit_folder}" cuda)
+    set(nvcc "${JAXFLASH_MIRROR}/cuda/bin/nvcc")
+    # NVIDIA's wheels have lib/ where nvcc looks for lib64/.
+    file(CREATE_LINK lib "${JAXFLASH_MIRROR}/cuda/lib64" SYMBOLIC)
+  endif()
+  set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
+endif()
+
+# Hopper's kernels need the features of 90a, which no other chip has.
+list(TRANSFORM JAXFLASH_ARCHITECTURES REPLACE "^90$" "90a" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND "-real")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# With no link to the driver or to a shared runtime, the module imports on any machine.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+if(90 IN_LIST JAXFLASH_ARCHITECTURES)
+  jaxflash_find_package(cutlass_folder cutlass_library "nvidia-cutlass==4.2.0.0")
+  jaxflash_mirror("${cutlass_folder}/source/include" cutlass)
+endif()

@@ -1,0 +1,68 @@
+include_directories(.)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+add_library(decoding OBJECT ffi/buffers.cc ffi/decode.cc)
+target_include_directories(decoding SYSTEM PUBLIC "${JAXFLASH_MIRROR}/jaxlib")
+# GCC reports this from XLA's headers although they are system headers.
+target_compile_options(decoding PUBLIC -Wno-return-type)
+
+function(jaxflash_add_module name)
+  nanobind_add_module(${name} STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+                      NB_DOMAIN jaxflash ${ARGN})
+  target_link_libraries(${name} PRIVATE decoding)
+  target_compile_definitions(${name} PRIVATE JAXFLASH_JAXLIB_VERSION="${JAXFLASH_JAXLIB_VERSION}")
+  install(TARGETS ${name} LIBRARY DESTINATION jaxflash)
+endfunction()
+
+# jaxflash._cpu
+
+jaxflash_add_module(_cpu python/cpu_module.cc ffi/cpu_handlers.cc
+  cpu/dispatch.cc cpu/instruction_set.cc cpu/parallel.cc cpu/segments.cc)
+
+# Compiles the one CPU kernel once more, into a namespace of its own, with further flags.
+function(jaxflash_add_instruction_set name)
+  add_library(cpu_${name} OBJECT cpu/kernel/kernels.cc)
+  target_compile_definitions(cpu_${name} PRIVATE JAXFLASH_INSTRUCTION_SET=${name})
+  target_compile_options(cpu_${name} PRIVATE -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_link_libraries(_cpu PRIVATE cpu_${name})
+endfunction()
+
+jaxflash_add_instruction_set(portable)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" JAXFLASH_TARGETS_X86)
+if(JAXFLASH_TARGETS_X86)
+  jaxflash_add_instruction_set(avx2 -mavx2 -mfma)
+  jaxflash_add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+endif()
+
+# jaxflash._cuda
+
+if(NOT JAXFLASH_ARCHITECTURES)
+  return()
+endif()
+
+function(jaxflash_add_cuda_library name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+  target_link_libraries(_cuda PRIVATE ${name})
+endfunction()
+
+list(JOIN JAXFLASH_ARCHITECTURES " " architectures)
+jaxflash_add_module(_cuda python/cuda_module.cc ffi/cuda_handlers.cc)
+target_compile_definitions(_cuda PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
+# The static runtime's symbols stay private, whatever other runtime the process has loaded.
+target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:--as-needed")
+
+file(GLOB sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc cuda/exact/*.cu)
+jaxflash_add_cuda_library(cuda_common ${sources})
+target_compile_definitions(cuda_common PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
+
+if(90 IN_LIST JAXFLASH_ARCHITECTURES)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/sm90/*.cu cuda/sm90/*.cc)
+  jaxflash_add_cuda_library(cuda_sm90 ${sources})
+  set_target_properties(cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(cuda_sm90 SYSTEM PRIVATE "${JAXFLASH_MIRROR}/cutlass")
+  target_compile_definitions(cuda_sm90 PRIVATE JAXFLASH_HAS_SM90)
+  target_compile_definitions(cuda_common PRIVATE JAXFLASH_HAS_SM90)
+endif()

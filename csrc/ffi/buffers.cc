@@ -1,0 +1,256 @@
+#include "ffi/buffers.h"
+
+#include <algorithm>
+#include <sstream>
+#include <string>
+#include <type_traits>
+
+namespace jaxflash::ffi {
+namespace {
+
+using xla::ffi::AnyBuffer;
+using xla::ffi::DataType;
+
+enum class Type { kFloat, kQuerys, kReal, kQuerysOrReal, kBool, kInt32, kUInt32, kUInt8 };
+
+// What a buffer is to one pass.
+enum Role { kUnused, kOperand, kOptionalOperand, kResult, kOptionalResult };
+
+bool is_optional(Role role) { return role == kOptionalOperand || role == kOptionalResult; }
+bool is_result(Role role) { return role == kResult || role == kOptionalResult; }
+
+std::vector<DataType> allowed_types(Type type, DataType query) {
+  const DataType real = query == DataType::F64 ? DataType::F64 : DataType::F32;
+  switch (type) {
+    case Type::kFloat:
+      return {DataType::BF16, DataType::F16, DataType::F32, DataType::F64};
+    case Type::kQuerys:
+      return {query};
+    case Type::kReal:
+      return {real};
+    case Type::kQuerysOrReal:
+      return query == real ? std::vector{real} : std::vector{query, real};
+    case Type::kBool:
+      return {DataType::PRED};
+    case Type::kInt32:
+      return {DataType::S32};
+    case Type::kUInt32:
+      return {DataType::U32};
+    case Type::kUInt8:
+      return {DataType::U8};
+  }
+  return {};
+}
+
+template <class Items>
+std::string joined(const Items& items, const char* separator) {
+  std::ostringstream text;
+  const char* before = "";
+  for (const auto& item : items) {
+    text << before << item;
+    before = separator;
+  }
+  return text.str();
+}
+
+}  // namespace
+
+// Each letter of `axes` is an axis, whose size the first buffer to have it fixes. Those of the
+// documentation, with V for Hv, and:
+//   n, t, s   N, T or S, or else 1         2   two
+//   R         T rounded up to 16           *   any size
+// and, for `axes` that begin with '=', the shape of the buffer named by the rest.
+struct Buffers::Row {
+  std::string_view name;
+  std::string_view axes;
+  Type type;
+  Role forward;
+  Role backward;
+  std::string_view needs = "";
+  bool only_cuda = false;
+
+  Role role(Pass pass, Platform platform) const {
+    if (only_cuda && platform != Platform::kCuda) return kUnused;
+    return pass == Pass::kForward ? forward : backward;
+  }
+};
+
+const Buffers::Row Buffers::kTable[] = {
+    {"query", "BTNH", Type::kFloat, kOperand, kOperand},
+    {"key", "BSKH", Type::kQuerys, kOperand, kOperand},
+    {"value", "BSKV", Type::kQuerys, kOperand, kOperand},
+    {"bias", "*nts", Type::kQuerysOrReal, kOptionalOperand, kOptionalOperand},
+    {"mask", "*nts", Type::kBool, kOptionalOperand, kOptionalOperand},
+    {"scales", "B", Type::kReal, kOptionalOperand, kOptionalOperand},
+    {"alibi_slopes", "BN", Type::kReal, kOptionalOperand, kOptionalOperand},
+    {"sinks", "BN", Type::kReal, kOptionalOperand, kOptionalOperand},
+    {"query_offsets", "B", Type::kInt32, kOptionalOperand, kOptionalOperand},
+    {"query_lengths", "B", Type::kInt32, kOptionalOperand, kOptionalOperand},
+    {"key_lengths", "B", Type::kInt32, kOptionalOperand, kOptionalOperand},
+    {"query_segments", "BT", Type::kInt32, kOptionalOperand, kOptionalOperand, "key_segments"},
+    {"key_segments", "BS", Type::kInt32, kOptionalOperand, kOptionalOperand, "query_segments"},
+    {"query_shifts", "BT", Type::kInt32, kOptionalOperand, kOptionalOperand,
+     "key_shifts,query_segments"},
+    {"key_shifts", "BS", Type::kInt32, kOptionalOperand, kOptionalOperand, "query_shifts"},
+    {"dropout_seeds", "BN2", Type::kUInt32, kOptionalOperand, kOptionalOperand},
+    {"output", "BTNV", Type::kQuerys, kResult, kOperand},
+    {"lse", "BNT", Type::kReal, kResult, kOperand},
+    {"output_cotangent", "BTNV", Type::kQuerys, kUnused, kOperand},
+    {"lse_cotangent", "BNT", Type::kReal, kUnused, kOptionalOperand},
+    {"query_gradient", "BTNH", Type::kQuerys, kUnused, kOptionalResult},
+    {"key_gradient", "BSGH", Type::kQuerys, kUnused, kOptionalResult, "value_gradient"},
+    {"value_gradient", "BSGV", Type::kQuerys, kUnused, kOptionalResult, "key_gradient"},
+    {"bias_gradient", "=bias", Type::kReal, kUnused, kOptionalResult, "bias"},
+    {"scale_gradient", "BNT", Type::kReal, kUnused, kOptionalResult},
+    {"workspace", "*", Type::kUInt8, kResult, kResult, "", true},
+    {"query_accumulator", "BNRH", Type::kReal, kUnused, kOptionalResult,
+     "query_gradient,key_gradient", true},
+};
+
+namespace {
+
+std::vector<std::string_view> split(std::string_view names) {
+  std::vector<std::string_view> parts;
+  while (!names.empty()) {
+    const size_t length = std::min(names.find(','), names.size());
+    parts.push_back(names.substr(0, length));
+    names.remove_prefix(std::min(length + 1, names.size()));
+  }
+  return parts;
+}
+
+}  // namespace
+
+template <class List>
+Status Buffers::add(Pass pass, Platform platform, std::string_view names, const List& list) {
+  constexpr bool kResults = std::is_same_v<List, xla::ffi::RemainingRets>;
+  const char* kind = kResults ? "result" : "operand";
+  const std::vector<std::string_view> parts = split(names);
+  if (parts.size() != list.size()) {
+    return invalid_argument("got ", list.size(), " ", kind, "s for the ", parts.size(), " names '",
+                            names, "'");
+  }
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const std::string_view name = parts[index];
+    const bool known = std::any_of(std::begin(kTable), std::end(kTable), [&](const Row& row) {
+      const Role role = row.role(pass, platform);
+      return row.name == name && role != kUnused && is_result(role) == kResults;
+    });
+    if (!known) return invalid_argument("this call takes no ", kind, " named '", name, "'");
+    if (has(name)) return invalid_argument(name, " is given twice");
+    auto buffer = list.template get<AnyBuffer>(index);
+    if (!buffer.has_value()) return invalid_argument(name, ": ", buffer.error().message());
+    if constexpr (kResults) {
+      buffers_.push_back({name, *buffer.value()});
+    } else {
+      buffers_.push_back({name, buffer.value()});
+    }
+  }
+  return {};
+}
+
+Status Buffers::read(Pass pass, Platform platform, std::string_view operand_names,
+                     xla::ffi::RemainingArgs operands, std::string_view result_names,
+                     xla::ffi::RemainingRets results) {
+  JAXFLASH_TRY(add(pass, platform, operand_names, operands));
+  JAXFLASH_TRY(add(pass, platform, result_names, results));
+
+  sizes_.fill(-1);
+  sizes_['2'] = 2;
+  for (const Row& row : kTable) {
+    const AnyBuffer* buffer = find(row.name);
+    if (!buffer) {
+      const Role role = row.role(pass, platform);
+      if (role == kUnused || is_optional(role)) continue;
+      return invalid_argument(row.name, " is missing");
+    }
+    for (std::string_view other : split(row.needs)) {
+      if (!has(other)) return invalid_argument(row.name, " needs ", other);
+    }
+    JAXFLASH_TRY(check_type(row, *buffer));
+    JAXFLASH_TRY(check_shape(row, *buffer));
+  }
+  return {};
+}
+
+Status Buffers::check_type(const Row& row, const AnyBuffer& buffer) const {
+  const std::vector<DataType> allowed = allowed_types(row.type, find("query")->element_type());
+  if (std::find(allowed.begin(), allowed.end(), buffer.element_type()) != allowed.end()) return {};
+  return invalid_argument(row.name, " has type ", joined(std::array{buffer.element_type()}, ""),
+                          ", expected ", joined(allowed, " or "));
+}
+
+Status Buffers::check_shape(const Row& row, const AnyBuffer& buffer) {
+  const AnyBuffer::Dimensions shape = buffer.dimensions();
+  const auto refusal = [&](const auto&... reason) {
+    return invalid_argument(row.name, " has shape [", joined(shape, ","), "], ", reason...);
+  };
+  if (row.axes.starts_with('=')) {
+    if (shape == find(row.axes.substr(1))->dimensions()) return {};
+    return refusal("expected that of ", row.axes.substr(1));
+  }
+  if (shape.size() != row.axes.size()) return refusal("expected ", row.axes.size(), " axes");
+  if (row.axes == "*") return {};
+
+  sizes_['R'] = round_up<int64_t>(sizes_['T'], 16);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const char letter = row.axes[axis];
+    if (shape[axis] > kMaxAxis && letter != 'R') {
+      return refusal("but no axis may be longer than ", kMaxAxis);
+    }
+    const bool broadcasts = letter >= 'a' && letter <= 'z';
+    if (letter == '*' || (broadcasts && shape[axis] == 1)) continue;
+    int64_t& size = sizes_[broadcasts ? letter - 'a' + 'A' : letter];
+    if (size < 0) size = shape[axis];
+    if (size != shape[axis]) {
+      return refusal("expected ", broadcasts ? "1 or " : "", size, " on axis ", axis);
+    }
+  }
+  return {};
+}
+
+const AnyBuffer* Buffers::find(std::string_view name) const {
+  for (const Named& named : buffers_) {
+    if (named.name == name) return &named.buffer;
+  }
+  return nullptr;
+}
+
+Shape Buffers::shape() const {
+  const auto size = [&](char letter) { return static_cast<int>(sizes_[letter]); };
+  return {size('B'), size('T'), size('S'), size('N'), size('K'), size('H'), size('V')};
+}
+
+DType Buffers::dtype(std::string_view name) const {
+  switch (find(name)->element_type()) {
+    case DataType::BF16:
+      return DType::kBFloat16;
+    case DataType::F16:
+      return DType::kFloat16;
+    case DataType::F64:
+      return DType::kFloat64;
+    default:
+      return DType::kFloat32;
+  }
+}
+
+size_t Buffers::bytes(std::string_view name) const {
+  const AnyBuffer* buffer = find(name);
+  return buffer ? buffer->size_bytes() : 0;
+}
+
+TokenArray Buffers::tokens(std::string_view name) const {
+  const AnyBuffer* buffer = find(name);
+  if (!buffer) return {};
+  const auto size = [&](int axis) { return static_cast<int>(buffer->dimensions()[axis]); };
+  return {buffer->untyped_data(), size(1), size(2), size(3)};
+}
+
+PairArray Buffers::pairs(std::string_view name) const {
+  const AnyBuffer* buffer = find(name);
+  if (!buffer) return {};
+  const auto size = [&](int axis) { return static_cast<int>(buffer->dimensions()[axis]); };
+  return {buffer->untyped_data(), size(0), size(1), size(2), size(3)};
+}
+
+}  // namespace jaxflash::ffi

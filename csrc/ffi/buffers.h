@@ -1,0 +1,58 @@
+// The table of the buffers in docs/native-interface.md, and the checking of a call against it.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+#include "core/status.h"
+#include "core/tensor.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxflash::ffi {
+
+enum class Pass { kForward, kBackward };
+enum class Platform { kCpu, kCuda };
+
+// A call's operands and results, by name.
+class Buffers {
+ public:
+  // Succeeds only if every name is known, none that is needed is missing, and all shapes and types
+  // agree. `operand_names` and `result_names` are joined by commas, and must outlive this object.
+  Status read(Pass pass, Platform platform, std::string_view operand_names,
+              xla::ffi::RemainingArgs operands, std::string_view result_names,
+              xla::ffi::RemainingRets results);
+
+  Shape shape() const;
+  DType dtype(std::string_view name) const;  // of a float buffer that is present
+
+  bool has(std::string_view name) const { return find(name) != nullptr; }
+  // These give a null pointer, or no bytes, for a buffer that is absent.
+  size_t bytes(std::string_view name) const;
+  TokenArray tokens(std::string_view name) const;
+  PairArray pairs(std::string_view name) const;
+  template <class Element = void>
+  Element* data(std::string_view name) const {
+    const xla::ffi::AnyBuffer* buffer = find(name);
+    return buffer ? static_cast<Element*>(buffer->untyped_data()) : nullptr;
+  }
+
+ private:
+  struct Named {
+    std::string_view name;
+    xla::ffi::AnyBuffer buffer;
+  };
+  struct Row;
+  static const Row kTable[];
+
+  const xla::ffi::AnyBuffer* find(std::string_view name) const;
+  template <class List>
+  Status add(Pass pass, Platform platform, std::string_view names, const List& list);
+  Status check_type(const Row& row, const xla::ffi::AnyBuffer& buffer) const;
+  Status check_shape(const Row& row, const xla::ffi::AnyBuffer& buffer);
+
+  std::vector<Named> buffers_;
+  std::array<int64_t, 128> sizes_;  // of each axis, by its letter; -1 until a buffer has it
+};
+
+}  // namespace jaxflash::ffi

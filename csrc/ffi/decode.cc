@@ -1,0 +1,179 @@
+#include "ffi/decode.h"
+
+#include <limits>
+#include <string>
+#include <string_view>
+
+namespace jaxflash::ffi {
+namespace {
+
+constexpr int64_t kMaxOffset = int64_t{1} << 34;
+
+template <class Value>
+Status read(const Frame& frame, std::string_view name, Value& value) {
+  const auto found = frame.attributes.get<Value>(name);
+  if (!found.has_value()) {
+    return invalid_argument("attribute ", name,
+                            " is missing or of the wrong type: ", found.error().message());
+  }
+  value = found.value();
+  return {};
+}
+
+template <class Value>
+Status read(const Frame& frame, std::string_view name, Value& value, Value low, Value high) {
+  JAXFLASH_TRY(read(frame, name, value));
+  if (low <= value && value <= high) return {};
+  return invalid_argument(name, " is ", value, ", expected ", low, " to ", high);
+}
+
+Status read_buffers(const Frame& frame, Pass pass, Buffers& buffers) {
+  std::string_view operands, results;
+  JAXFLASH_TRY(read(frame, "operands", operands));
+  JAXFLASH_TRY(read(frame, "results", results));
+  return buffers.read(pass, frame.platform, operands, frame.operands, results, frame.results);
+}
+
+bool divides(int64_t divisor, int64_t count) {
+  return count == 0 || (divisor > 0 && count % divisor == 0);
+}
+
+Status read_pairs(const Frame& frame, const Buffers& buffers, const std::string& name,
+                  PairArray& array) {
+  int64_t repeat = 0;
+  JAXFLASH_TRY(read<int64_t>(frame, name + "_batch_repeat", repeat, 0, kMaxAxis));
+  if (!buffers.has(name)) return {};
+  array = buffers.pairs(name);
+  array.batch_repeat = static_cast<int>(repeat);
+  const int batch = buffers.shape().batch;
+  if (divides(array.batch * repeat, batch)) return {};
+  return invalid_argument(name, " has ", array.batch, " entries, each repeated ", repeat,
+                          " times, which does not divide the batch of ", batch);
+}
+
+Tokens tokens_of(const Buffers& buffers, const std::string& side, int count) {
+  return {count, buffers.data<int32_t>(side + "_lengths"),
+          buffers.data<int32_t>(side + "_segments"), buffers.data<int32_t>(side + "_shifts")};
+}
+
+Status read_mask(const Frame& frame, const Buffers& buffers, Mask& mask) {
+  mask.queries = tokens_of(buffers, "query", buffers.shape().queries);
+  mask.keys = tokens_of(buffers, "key", buffers.shape().keys);
+  mask.query_offsets = buffers.data<int32_t>("query_offsets");
+  JAXFLASH_TRY(read<int64_t>(frame, "window_left", mask.window_left, 0, kOpenWindow));
+  JAXFLASH_TRY(read<int64_t>(frame, "window_right", mask.window_right, 0, kOpenWindow));
+  JAXFLASH_TRY(read<int64_t>(frame, "query_offset", mask.query_offset, -kMaxOffset, kMaxOffset));
+  return read_pairs(frame, buffers, "mask", mask.array);
+}
+
+Status read_score(const Frame& frame, const Buffers& buffers, Score& score) {
+  score.scales = buffers.data("scales");
+  score.alibi_slopes = buffers.data("alibi_slopes");
+  score.sinks = buffers.data("sinks");
+  if (buffers.has("bias")) score.bias_dtype = buffers.dtype("bias");
+  JAXFLASH_TRY(read(frame, "scale", score.scale));
+  JAXFLASH_TRY(read(frame, "softcap", score.softcap));
+  if (!(score.softcap >= 0 && score.softcap < std::numeric_limits<double>::infinity())) {
+    return invalid_argument("softcap is ", score.softcap, ", expected 0 or a positive number");
+  }
+  return read_pairs(frame, buffers, "bias", score.bias);
+}
+
+Status read_dropout(const Frame& frame, const Buffers& buffers, Dropout& dropout) {
+  double rate = 0;
+  JAXFLASH_TRY(read(frame, "dropout_rate", rate));
+  if (!(rate >= 0 && rate < 1)) {
+    return invalid_argument("dropout_rate is ", rate, ", expected at least 0 and less than 1");
+  }
+  if (buffers.has("dropout_seeds")) {
+    dropout = {buffers.data<uint32_t>("dropout_seeds"), static_cast<uint32_t>(rate * 0x1p32),
+               1 / (1 - rate)};
+  }
+  return {};
+}
+
+Status read_attention(const Frame& frame, const Buffers& buffers, Attention& attention) {
+  const Shape shape = attention.shape = buffers.shape();
+  if (!divides(shape.key_heads, shape.heads)) {
+    return invalid_argument("key has ", shape.key_heads, " heads, which do not divide the query's ",
+                            shape.heads);
+  }
+  attention.dtype = buffers.dtype("query");
+  attention.query = buffers.tokens("query");
+  attention.key = buffers.tokens("key");
+  attention.value = buffers.tokens("value");
+  JAXFLASH_TRY(read_mask(frame, buffers, attention.mask));
+  JAXFLASH_TRY(read_score(frame, buffers, attention.score));
+  return read_dropout(frame, buffers, attention.dropout);
+}
+
+Status check_gradient_heads(Platform platform, const Shape& shape, int heads) {
+  if (heads == shape.key_heads) return {};
+  if (platform == Platform::kCpu) {
+    return invalid_argument("key_gradient has ", heads, " heads, expected ", shape.key_heads);
+  }
+  if (divides(shape.key_heads, heads) && divides(heads, shape.heads)) return {};
+  return invalid_argument("key_gradient has ", heads, " heads, expected a multiple of ",
+                          shape.key_heads, " that divides ", shape.heads);
+}
+
+}  // namespace
+
+Status decode(const Frame& frame, ForwardCall& call) {
+  Buffers buffers;
+  JAXFLASH_TRY(read_buffers(frame, Pass::kForward, buffers));
+  call.output = buffers.tokens("output");
+  call.lse = buffers.data("lse");
+  call.workspace = {buffers.data("workspace"), buffers.bytes("workspace")};
+  return read_attention(frame, buffers, call.attention);
+}
+
+Status decode(const Frame& frame, BackwardCall& call) {
+  Buffers buffers;
+  JAXFLASH_TRY(read_buffers(frame, Pass::kBackward, buffers));
+  JAXFLASH_TRY(read_attention(frame, buffers, call.attention));
+  JAXFLASH_TRY(read(frame, "deterministic", call.deterministic));
+  call.output = buffers.tokens("output");
+  call.lse = buffers.data("lse");
+  call.output_cotangent = buffers.tokens("output_cotangent");
+  call.lse_cotangent = buffers.data("lse_cotangent");
+  call.query_gradient = buffers.tokens("query_gradient");
+  call.key_gradient = buffers.tokens("key_gradient");
+  call.value_gradient = buffers.tokens("value_gradient");
+  call.scale_gradient = buffers.data("scale_gradient");
+  call.workspace = {buffers.data("workspace"), buffers.bytes("workspace")};
+  call.query_accumulator = buffers.data("query_accumulator");
+
+  const Shape& shape = call.attention.shape;
+  if (buffers.has("key_gradient")) {
+    JAXFLASH_TRY(check_gradient_heads(frame.platform, shape, call.key_gradient.heads));
+  }
+  if (buffers.has("bias_gradient")) {
+    const PairArray& bias = call.attention.score.bias;
+    call.bias_gradient = bias;
+    call.bias_gradient.data = buffers.data("bias_gradient");
+    const bool broadcast = bias.batch < shape.batch || bias.heads < shape.heads ||
+                           bias.queries < shape.queries || bias.keys < shape.keys;
+    if (call.deterministic && broadcast) {
+      return invalid_argument("the gradient of a broadcast bias cannot be deterministic");
+    }
+  }
+  return {};
+}
+
+xla::ffi::Error to_error(const Status& status) {
+  using xla::ffi::ErrorCode;
+  switch (status.code()) {
+    case Status::Code::kOk:
+      return xla::ffi::Error::Success();
+    case Status::Code::kInvalidArgument:
+      return {ErrorCode::kInvalidArgument, status.message()};
+    case Status::Code::kUnsupported:
+      return {ErrorCode::kUnimplemented, status.message()};
+    case Status::Code::kInternal:
+      break;
+  }
+  return {ErrorCode::kInternal, status.message()};
+}
+
+}  // namespace jaxflash::ffi

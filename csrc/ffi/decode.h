@@ -1,0 +1,46 @@
+// From what XLA passes a handler to the checked calls of core/call.h, and from a Status back.
+#pragma once
+
+#include <exception>
+#include <new>
+
+#include "core/call.h"
+#include "core/status.h"
+#include "ffi/buffers.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxflash::ffi {
+
+struct Frame {
+  Platform platform;
+  xla::ffi::RemainingArgs operands;
+  xla::ffi::RemainingRets results;
+  xla::ffi::Dictionary attributes;
+};
+
+Status decode(const Frame& frame, ForwardCall& call);
+Status decode(const Frame& frame, BackwardCall& call);
+
+xla::ffi::Error to_error(const Status& status);
+
+// Decodes a call and hands it to `run`. No exception gets through to XLA.
+template <class Call, class Run>
+xla::ffi::Error handle(const Frame& frame, const Run& run) {
+  try {
+    Call call;
+    const Status status = decode(frame, call);
+    return to_error(status.ok() ? run(call) : status);
+  } catch (const std::bad_alloc&) {
+    return {xla::ffi::ErrorCode::kResourceExhausted, "jaxflash: out of host memory"};
+  } catch (const std::exception& error) {
+    return to_error(internal_error(error.what()));
+  }
+}
+
+// The signature of every handler, after the one context that its platform needs.
+template <class Context>
+auto binding() {
+  return xla::ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace jaxflash::ffi

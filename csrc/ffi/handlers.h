@@ -1,0 +1,15 @@
+// The addresses of the XLA handlers, for code that includes nothing of XLA's.
+#pragma once
+
+namespace jaxflash::ffi {
+
+struct Handlers {
+  void* forward;
+  void* backward;
+};
+
+// Each module has one of these.
+Handlers cpu_handlers();
+Handlers cuda_handlers();
+
+}  // namespace jaxflash::ffi

@@ -1,0 +1,12 @@
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/instruction_set.h"
+#include "python/exports.h"
+
+NB_MODULE(_cpu, module) {
+  jaxflash::python::export_handlers(module, jaxflash::ffi::cpu_handlers());
+  module.def("instruction_sets", &jaxflash::cpu::instruction_sets);
+  module.def("instruction_set", &jaxflash::cpu::instruction_set);
+  module.def("select_instruction_set", &jaxflash::cpu::select_instruction_set);
+}

@@ -1,0 +1,6 @@
+#include "python/exports.h"
+
+NB_MODULE(_cuda, module) {
+  jaxflash::python::export_handlers(module, jaxflash::ffi::cuda_handlers());
+  module.attr("architectures") = JAXFLASH_CUDA_ARCHS;
+}
