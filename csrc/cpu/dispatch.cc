@@ -1,0 +1,158 @@
+// Cuts a call into tasks. Every element of a result belongs to one task, so none needs a lock.
+#include "cpu/dispatch.h"
+
+#include <cstring>
+
+#include "cpu/instruction_set.h"
+#include "cpu/kernels.h"
+#include "cpu/segments.h"
+
+namespace jaxflash::cpu {
+namespace {
+
+// A thread is worth waking for this many multiply-adds.
+constexpr double kWorkPerThread = 1e6;
+// With this many tasks each, threads end at about the same time even when tasks are unequal.
+constexpr int kTasksPerThread = 8;
+
+Threads worthwhile(const Threads& threads, const Shape& shape) {
+  // A few queries cost as much as a whole vector of them.
+  const double work = 1.0 * shape.batch * shape.heads * larger(shape.queries, 16) * shape.keys *
+                      (1.0 * shape.head_size + shape.value_size);
+  const double count = clamped<double>(work / kWorkPerThread, 1, larger(threads.count, 1));
+  return {static_cast<int>(count), threads.schedule};
+}
+
+// An axis in pieces of `step`, but for the last.
+struct Cut {
+  int size;
+  int step;
+
+  int pieces() const { return ceil_div(size, step); }
+  Interval piece(int64_t index) const {
+    const int begin = static_cast<int>(index) * step;
+    return {begin, smaller(begin + step, size)};
+  }
+};
+
+Cut whole(int size) { return {size, larger(size, 1)}; }
+
+// Cuts the keys no finer than `threads` need, since each piece reads the queries again.
+Cut cut_keys(const Shape& shape, int64_t tasks_per_piece, const Threads& threads) {
+  const int64_t pieces =
+      ceil_div<int64_t>(kTasksPerThread * threads.count, larger<int64_t>(tasks_per_piece, 1));
+  const int step = static_cast<int>(ceil_div<int64_t>(shape.keys, pieces));
+  return {shape.keys, round_up(larger(step, 1), kTileKeys)};
+}
+
+// One block of one head's queries a task. Later blocks go first: when causal, they take longest.
+template <class Run>
+void for_query_blocks(const Threads& threads, const Shape& shape, const Run& run) {
+  const Cut queries{shape.queries, kBlockQueries};
+  const int blocks = queries.pieces();
+  run_tasks(threads, int64_t{shape.batch} * shape.heads * blocks, [&](int64_t i, Scratch& scratch) {
+    const int head = static_cast<int>(i / blocks % shape.heads);
+    const int b = static_cast<int>(i / blocks / shape.heads);
+    run({b, {head, head + 1}, queries.piece(blocks - 1 - i % blocks), {0, shape.keys}}, scratch);
+  });
+}
+
+// One piece of one key head's keys a task.
+template <class Run>
+void for_key_pieces(const Threads& threads, const Shape& shape, Cut keys, const Run& run) {
+  const int64_t groups = int64_t{shape.batch} * shape.key_heads;
+  run_tasks(threads, groups * keys.pieces(), [&](int64_t i, Scratch& scratch) {
+    const Cut heads{shape.heads, shape.heads / shape.key_heads};
+    const int b = static_cast<int>(i % groups / shape.key_heads);
+    run({b, heads.piece(i % shape.key_heads), {0, shape.queries}, keys.piece(i / groups)}, scratch);
+  });
+}
+
+// One piece of one plane of the bias a task, which goes through everything that reads the piece.
+template <class Run>
+void for_bias_pieces(const Threads& threads, const Shape& shape, const PairArray& bias,
+                     const Run& run) {
+  const Cut heads = bias.heads > 1 ? Cut{shape.heads, 1} : whole(shape.heads);
+  const Cut queries = bias.queries > 1 ? Cut{shape.queries, kBlockQueries} : whole(shape.queries);
+  const int64_t rows = int64_t{bias.batch} * heads.pieces() * queries.pieces();
+  const Cut keys = bias.keys > 1 ? cut_keys(shape, rows, threads) : whole(shape.keys);
+  run_tasks(threads, rows * keys.pieces(), [&](int64_t i, Scratch& scratch) {
+    const auto next = [&](const Cut& cut) {
+      const Interval piece = cut.piece(i % cut.pieces());
+      i /= cut.pieces();
+      return piece;
+    };
+    Part part{0, next(heads), next(queries), next(keys)};
+    const int repeat = bias.batch_repeat;
+    for (int first = static_cast<int>(i) * repeat; first < shape.batch;
+         first += bias.batch * repeat) {
+      for (part.b = first; part.b < first + repeat; ++part.b) {
+        scratch.release();
+        run(part, scratch);
+      }
+    }
+  });
+}
+
+// One task a key head computes all three gradients with five matrix products a tile. Separate
+// passes for queries and keys take seven, but can keep any number of threads busy.
+bool prefers_one_pass(const Shape& shape, const Threads& threads) {
+  const int64_t groups = int64_t{shape.batch} * shape.key_heads;
+  return 5 * round_up<int64_t>(groups, threads.count) <= 7 * groups;
+}
+
+void clear(void* data, int64_t elements, DType dtype) {
+  if (data && elements > 0) std::memset(data, 0, elements * size_of(dtype));
+}
+
+}  // namespace
+
+void forward(const ForwardCall& call, const Threads& threads) {
+  const Shape& shape = call.attention.shape;
+  const SegmentIndex segments(call.attention);
+  const auto kernel = kernels().forward;
+  for_query_blocks(worthwhile(threads, shape), shape, [&](const Part& part, Scratch& scratch) {
+    kernel(call, segments, part, scratch);
+  });
+}
+
+void backward(const BackwardCall& call, const Threads& all_threads) {
+  const Shape& shape = call.attention.shape;
+  const Threads threads = worthwhile(all_threads, shape);
+  const SegmentIndex segments(call.attention);
+  const auto computing = [&, kernel = kernels().backward](Gradients gradients) {
+    return [&, kernel, gradients](const Part& part, Scratch& scratch) {
+      kernel(call, segments, part, gradients, scratch);
+    };
+  };
+
+  const PairArray& bias = call.bias_gradient;
+  clear(bias.data, int64_t{bias.batch} * bias.heads * bias.queries * bias.keys,
+        real_type(call.attention.dtype));
+  if (shape.heads == 0) {
+    for (const TokenArray& gradient : {call.key_gradient, call.value_gradient}) {
+      clear(gradient.data, gradient.token_stride() * shape.keys * shape.batch,
+            call.attention.dtype);
+    }
+    return;
+  }
+
+  const bool of_queries = call.query_gradient.data || call.scale_gradient;
+  const bool of_keys = call.key_gradient.data || call.value_gradient.data;
+  // The bias's gradient comes along with the query's if no two of those tasks share an element.
+  const bool of_bias = bias.data && of_queries && bias.batch == shape.batch &&
+                       bias.heads == shape.heads && bias.queries == shape.queries;
+
+  if (of_queries && of_keys && shape.keys > 0 && prefers_one_pass(shape, threads)) {
+    for_key_pieces(threads, shape, whole(shape.keys), computing({true, true, of_bias}));
+  } else {
+    if (of_queries) for_query_blocks(threads, shape, computing({true, false, of_bias}));
+    if (of_keys) {
+      const Cut keys = cut_keys(shape, int64_t{shape.batch} * shape.key_heads, threads);
+      for_key_pieces(threads, shape, keys, computing({.of_keys = true}));
+    }
+  }
+  if (bias.data && !of_bias) for_bias_pieces(threads, shape, bias, computing({.of_bias = true}));
+}
+
+}  // namespace jaxflash::cpu

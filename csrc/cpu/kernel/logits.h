@@ -1,0 +1,156 @@
+// core/'s rules for scores, masks and dropout, applied to a strip's dot products with some keys.
+#pragma once
+
+#include "cpu/kernel/strip.h"
+
+namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET {
+
+// Replaces each vector `x` in the first `rows` rows of a strip's matrix by `change(x, row, lane)`,
+// where `lane` is the vector's first.
+template <class Real, class Change>
+JAXFLASH_INLINE void update(Matrix<Real> matrix, int rows, const Change& change) {
+  for (int row = 0; row < rows; ++row) {
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kStrip<Real>; lane += kLanes<Real>) {
+      store(matrix[row] + lane, change(load(matrix[row] + lane), row, lane));
+    }
+  }
+}
+
+template <class Real>
+class Logits {
+ public:
+  Logits(Scratch& scratch, const Attention& attention)
+      : attention_(attention),
+        by_query_(take_matrix<Real>(scratch, kStrip<Real>, kTileKeys)),
+        addends_(take_matrix<Real>(scratch, kTileKeys, kStrip<Real>)),
+        cap_slopes_(take_matrix<Real>(scratch, kTileKeys, kStrip<Real>)) {}
+
+  // Turns `x` from dot products into logits, -inf where hidden. Both passes run this very code, so
+  // the backward pass meets the logits that made the log-sum-exp, bit for bit.
+  [[gnu::noinline]] void compute(Matrix<Real> x, const Strip<Real>& strip, Interval keys) const {
+    const int rows = keys.end - keys.begin;
+    const Real scale = attention_.score.scale_of<Real>(strip.queries.b);
+    update(x, rows, [=](Reals dot, int, int) { return dot * scale; });
+    if (attention_.score.softcap != 0) apply_cap(x, rows);
+    if (attention_.score.bias.data) add_bias(x, strip, keys);
+    if (attention_.score.alibi_slopes) subtract_distance(x, strip, keys);
+
+    const Mask& mask = attention_.mask;
+    if (mask.array.data && strip.template mask_has<false>(mask.array, keys)) {
+      hide_by_array(x, strip, keys);
+    }
+    if (strip.scattered) {
+      update(x, rows, [&](Reals logit, int row, int lane) {
+        const Integer<Real> id = mask.keys.segment(strip.queries.b, keys.begin + row);
+        return load(strip.segments + lane) == id ? logit : hidden();
+      });
+    }
+    if (!strip.common.covers(keys)) {
+      update(x, rows, [&](Reals logit, int row, int lane) {
+        const Integer<Real> key = keys.begin + row;
+        const auto inside = (load(strip.begins + lane) <= key) & (load(strip.ends + lane) > key);
+        return inside ? logit : hidden();
+      });
+    }
+  }
+
+  // The softcap's derivative, 1 - tanh^2, at the logits last computed.
+  Matrix<Real> cap_slopes() const { return cap_slopes_; }
+
+ private:
+  using Reals = Vector<Real>;
+
+  static Reals hidden() { return broadcast(kHidden<Real>); }
+
+  void apply_cap(Matrix<Real> x, int rows) const {
+    const Real cap = attention_.score.softcap;
+    update(x, rows, [cap, slopes = cap_slopes_](Reals logit, int row, int lane) {
+      const Reals squashed = tanh<Real>(logit / cap);
+      store(slopes[row] + lane, Real(1) - squashed * squashed);
+      return cap * squashed;
+    });
+  }
+
+  void subtract_distance(Matrix<Real> x, const Strip<Real>& strip, Interval keys) const {
+    const TokenRun& run = strip.queries;
+    const Real slope =
+        per_head<Real>(attention_.score.alibi_slopes, attention_.shape, run.b, run.head, 0);
+    Real centers[kStrip<Real>] = {};  // counted from the first key, where floats are still exact
+    for (int lane = 0; lane < run.count; ++lane) {
+      centers[lane] =
+          attention_.mask.diagonal<Side::kQueries>(run.b, run.first + lane) - keys.begin;
+    }
+    update(x, keys.end - keys.begin, [&](Reals logit, int row, int lane) {
+      return logit - slope * magnitude<Real>(load(centers + lane) - Real(row));
+    });
+  }
+
+  void add_bias(Matrix<Real> x, const Strip<Real>& strip, Interval keys) const {
+    const Score& score = attention_.score;
+    with_elements<Real>(score.bias_dtype, score.bias.data, [&]<class Element>(Element*) {
+      add_array<Element>(x, strip, keys, score.bias, read_row<Real, Element>);
+    });
+  }
+
+  void hide_by_array(Matrix<Real> x, const Strip<Real>& strip, Interval keys) const {
+    add_array<uint8_t>(x, strip, keys, attention_.mask.array,
+                       [](Real* __restrict row, const uint8_t* __restrict bytes, int count) {
+                         for (int i = 0; i < count; ++i) row[i] = bytes[i] ? 0 : kHidden<Real>;
+                       });
+  }
+
+  // `read(row, elements, count)` gives the addends for elements of `array`. One of -inf hides its
+  // key whatever the logit was.
+  template <class Element, class Read>
+  void add_array(Matrix<Real> x, const Strip<Real>& strip, Interval keys, const PairArray& array,
+                 const Read& read) const {
+    const int count = keys.end - keys.begin;
+    const Element* elements = strip.template corner<Element>(array, keys.begin);
+    for (int lane = 0; lane < kStrip<Real>; ++lane) {
+      int filled = 0;
+      if (lane < strip.queries.count) {
+        filled = array.keys > 1 ? count : 1;
+        read(by_query_[lane], elements + int64_t{lane} * array.query_stride(), filled);
+      }
+      fill(by_query_[lane] + filled, kTileKeys - filled, filled ? by_query_[lane][0] : 0);
+    }
+    transpose(addends_, by_query_, kStrip<Real>, count);
+    update(x, count, [addends = addends_](Reals logit, int row, int lane) {
+      const Reals addend = load(addends[row] + lane);
+      return addend == kHidden<Real> ? addend : logit + addend;
+    });
+  }
+
+  const Attention& attention_;
+  Matrix<Real> by_query_;
+  Matrix<Real> addends_;
+  Matrix<Real> cap_slopes_;
+};
+
+// Dropout's pattern over a strip and the keys from `first_key` on.
+template <class Real>
+class StripDropout {
+ public:
+  StripDropout(const Attention& attention, const TokenRun& queries, int first_key)
+      : pattern_(attention.dropout.pattern(attention.shape, queries.b, queries.head)) {
+    for (int lane = 0; lane < kStrip<Real>; ++lane) {
+      counters_[lane / kLanes<Real>][lane % kLanes<Real>] =
+          pattern_.counter(queries.first + lane, first_key);
+    }
+  }
+
+  // `x` where it is kept, and zero elsewhere.
+  JAXFLASH_INLINE Vector<Real> apply(Vector<Real> x, int row, int lane) const {
+    const uint32_t advance = row * DropoutPattern::kKeyStep;
+    const auto keeps = pattern_.keeps(counters_[lane / kLanes<Real>] + advance);
+    using Bits = Vector<Real, Integer<Real>>;
+    return (Vector<Real>)((Bits)x & __builtin_convertvector(keeps, Bits));
+  }
+
+ private:
+  DropoutPattern pattern_;
+  Vector<Real, uint32_t> counters_[kStripVectors] = {};
+};
+
+}  // namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET

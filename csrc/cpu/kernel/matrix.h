@@ -1,0 +1,147 @@
+// Matrices in scratch memory: their product and their transposition.
+#pragma once
+
+#include "cpu/kernel/vector.h"
+#include "cpu/parallel.h"
+
+namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET {
+
+// A product keeps kProductRows x kStripVectors sums in registers.
+inline constexpr int kStripVectors = 2;
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kProductRows = 8;  // of 32 registers
+#elif defined(__AVX2__)
+inline constexpr int kProductRows = 6;  // of 16
+#else
+inline constexpr int kProductRows = 4;  // of 16, with some for products that are not fused
+#endif
+
+// The columns that a product computes at once.
+template <class Real>
+inline constexpr int kStrip = kStripVectors * kLanes<Real>;
+
+template <class Real>
+struct Matrix {
+  Real* data = nullptr;
+  ptrdiff_t stride = 0;
+
+  JAXFLASH_INLINE Real* operator[](ptrdiff_t row) const { return data + row * stride; }
+  JAXFLASH_INLINE Matrix from(ptrdiff_t row, ptrdiff_t column = 0) const {
+    return {(*this)[row] + column, stride};
+  }
+};
+
+// Has whole strips of columns and whole vectors of rows, so it can be transposed in squares.
+template <class Real>
+Matrix<Real> take_matrix(Scratch& scratch, int rows, int columns) {
+  const ptrdiff_t stride = round_up(columns, kStrip<Real>);
+  const size_t bytes = sizeof(Real) * round_up(rows, kLanes<Real>) * stride;
+  return {static_cast<Real*>(scratch.take(bytes)), stride};
+}
+
+template <class Real>
+void fill(Matrix<Real> matrix, int rows, int columns, std::type_identity_t<Real> value) {
+  for (int row = 0; row < rows; ++row) fill(matrix[row], columns, value);
+}
+
+// A product's left side. It is read one element at a time, so it may lie either way.
+template <class Real>
+struct Factor {
+  const Real* data;
+  ptrdiff_t row_stride;
+  ptrdiff_t depth_stride;
+};
+
+template <class Real>
+Factor<Real> as_is(Matrix<Real> matrix) {
+  return {matrix.data, matrix.stride, 1};
+}
+
+template <class Real>
+Factor<Real> transposed(Matrix<Real> matrix) {
+  return {matrix.data, 1, matrix.stride};
+}
+
+enum class Update { kSet, kAdd };
+
+// `result = left * right` or `result += left * right`, for one strip of columns. Each sum starts
+// from zero and runs in order of depth.
+template <Update kUpdate, class Real, int kRows = kProductRows>
+[[gnu::noinline]] void multiply(Matrix<Real> result, Factor<Real> left, Matrix<Real> right,
+                                int rows, int depth) {
+  for (; rows >= kRows; rows -= kRows) {
+    Vector<Real> sums[kRows][kStripVectors] = {};
+    const Real* elements = left.data;
+#pragma GCC unroll 4
+    for (int k = 0; k < depth; ++k, elements += left.depth_stride) {
+      Vector<Real> columns[kStripVectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < kStripVectors; ++v) columns[v] = load(right[k] + v * kLanes<Real>);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Real element = elements[row * left.row_stride];
+#pragma GCC unroll 8
+        for (int v = 0; v < kStripVectors; ++v) sums[row][v] += element * columns[v];
+      }
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kStripVectors; ++v) {
+        Real* address = result[row] + v * kLanes<Real>;
+        store(address, kUpdate == Update::kAdd ? load(address) + sums[row][v] : sums[row][v]);
+      }
+    }
+    left.data += kRows * left.row_stride;
+    result = result.from(kRows);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply<kUpdate, Real, kRows - 1>(result, left, right, rows, depth);
+  }
+}
+
+// In each run of 2 * kSpan lanes, trades the second half of `a` for the first half of `b`.
+template <int kSpan, class Real, int... kLane>
+JAXFLASH_INLINE void trade_halves(Vector<Real>& a, Vector<Real>& b,
+                                  std::integer_sequence<int, kLane...>) {
+  const auto shuffled = [a, b]<int... kSource>(std::integer_sequence<int, kSource...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kSource...);
+#else
+    return __builtin_shuffle(a, b, Vector<Real, Integer<Real>>{kSource...});
+#endif
+  };
+  constexpr int kCount = kLanes<Real>;
+  a = shuffled(std::integer_sequence<int, (kLane & kSpan ? kCount + kLane - kSpan : kLane)...>{});
+  b = shuffled(std::integer_sequence<int, (kLane & kSpan ? kCount + kLane : kLane + kSpan)...>{});
+}
+
+template <class Real, int kSpan = 1>
+JAXFLASH_INLINE void transpose_square(Vector<Real>* rows) {
+  if constexpr (kSpan < kLanes<Real>) {
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes<Real>; ++row) {
+      if (row & kSpan) continue;
+      trade_halves<kSpan, Real>(rows[row], rows[row + kSpan],
+                                std::make_integer_sequence<int, kLanes<Real>>{});
+    }
+    transpose_square<Real, 2 * kSpan>(rows);
+  }
+}
+
+// `rows` and `columns` are the source's, and are rounded up to whole vectors.
+template <class Real>
+[[gnu::noinline]] void transpose(Matrix<Real> result, Matrix<Real> source, int rows, int columns) {
+  for (int row = 0; row < rows; row += kLanes<Real>) {
+    for (int column = 0; column < columns; column += kLanes<Real>) {
+      Vector<Real> square[kLanes<Real>];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes<Real>; ++i) square[i] = load(source[row + i] + column);
+      transpose_square<Real>(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes<Real>; ++i) store(result[column + i] + row, square[i]);
+    }
+  }
+}
+
+}  // namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET
