@@ -8,6 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import reference
 from comparison import assert_close
 
@@ -17,6 +18,20 @@ BF16, F16, F32, F64 = (np.dtype(t) for t in (jnp.bfloat16, np.float16, np.float3
 DTYPES = (BF16, F16, F32, F64)
 TOKENS = ("query", "key", "value")
 DIFFERENTIABLE = (*TOKENS, "bias", "scale", "sinks", "alibi_slopes")
+DROPOUT_KEY = np.array([0, 7], np.uint32)  # in the legacy form, which needs no device
+
+# On a GPU, the 16-bit types have the Hopper kernels and the wider ones have kernels of their own.
+NATIVE_KERNELS = (("cpu", F32), ("sm90", BF16), ("sm90", F32))
+KERNELS = (*NATIVE_KERNELS, ("xla", F32))
+
+
+def on(pairs):
+    return pytest.mark.parametrize(("backend", "dtype"), pairs, ids=str)
+
+
+on_native_kernels = on(NATIVE_KERNELS)
+on_each_kernel = on(KERNELS)
+on_each_dtype = on([(backend, dtype) for backend in ("cpu", "sm90", "xla") for dtype in DTYPES])
 
 
 def normal(seed, shape, dtype=F32, deviation=1.0):
@@ -103,20 +118,57 @@ def expect(query, key, value, *, dropout_key=None, deterministic_backward=False,
 
 def assert_all_close(actual, expected):
     """Reports every result that is wrong, since which ones are tells where the fault lies."""
-    failures = []
+    __tracebackhide__ = True
+    failures, right = [], []
     for name in actual:
         try:
             assert_close(actual[name], expected[name])
+            right.append(name)
         except AssertionError as failure:
             failures.append(str(failure))
     if failures:
-        raise AssertionError("\n".join(failures))
+        raise AssertionError("\n".join([*failures, f"right: {', '.join(right) or 'nothing'}"]))
 
 
 def check(backend, query, key, value, *, wrt=TOKENS, **options):
     actual = run(backend, query, key, value, wrt=wrt, **options)
     assert_all_close(actual, expect(query, key, value, **options))
     return actual
+
+
+def gradients_of(options):
+    """Every argument of a call that has a gradient."""
+    return (*TOKENS, *(n for n in DIFFERENTIABLE if isinstance(options.get(n), np.ndarray)))
+
+
+def sample_rows(query, value, count):
+    """Some queries, and a cotangent that is zero on the others, so that they decide dk and dv."""
+    rows = np.unique(np.linspace(0, query.shape[1] - 1, count).astype(int))
+    cotangent = np.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
+    cotangent[:, rows] = cotangents(query[:, rows], value)[0]
+    return rows, cotangent
+
+
+def assert_rows_close(actual, rows, query, key, value, cotangent, **options):
+    """Holds a call too long for the dense reference to the reference of `rows` alone."""
+    positions = np.arange(query.shape[1]) + np.atleast_2d(options.get("query_offset", 0))
+    options["query_offset"] = positions[:, rows] - np.arange(len(rows))
+    if (ids := options.get("segment_ids")) is not None:
+        of_query, of_key = ids if isinstance(ids, tuple) else (ids, ids)
+        options["segment_ids"] = (of_query[:, rows], of_key)
+    if "mask" in options:
+        options["mask"] = options["mask"][..., rows, :]
+    expected = expect(query[:, rows], key, value, cotangent=cotangent[:, rows], **options)
+    sampled = {name: actual[name][:, rows] for name in ("output", "lse", "query")}
+    assert_all_close({**actual, **sampled}, expected)
+    assert not np.delete(actual["query"], rows, axis=1).any(), "dq is not zero where do is"
+    assert np.isfinite(actual["output"]).all()
+
+
+def check_rows(backend, query, key, value, *, count=48, **options):
+    rows, cotangent = sample_rows(query, value, count)
+    actual = run(backend, query, key, value, cotangent=cotangent, **options)
+    assert_rows_close(actual, rows, query, key, value, cotangent, **options)
 
 
 def observe_dropout(backend, dtype, dropout_key, rate, shape):

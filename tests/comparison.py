@@ -24,6 +24,14 @@ class Expected(NamedTuple):
         return Expected(self.name, self.dtype, *(function(array) for array in self[2:]))
 
 
+def _spans(indices):
+    """Such as "0..63 128..191": which tiles, warps or lanes are at fault."""
+    indices = np.unique(indices)
+    groups = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    spans = [f"{group[0]}..{group[-1]}" if len(group) > 1 else f"{group[0]}" for group in groups]
+    return " ".join(spans if len(spans) <= 7 else [*spans[:5], "etc.", spans[-1]])
+
+
 def assert_close(actual, expected):
     """Returns the largest share of the allowed error that `actual` uses."""
     name, dtype, exact, plain_error, deviation = expected
@@ -31,14 +39,15 @@ def assert_close(actual, expected):
     assert actual.dtype == dtype, f"{name}: dtype {actual.dtype}, expected {dtype}"
     actual = np.asarray(actual).astype(np.float64)
 
-    def refuse(problem, wrong, badness):
+    def refuse(problem, wrong, badness, is_share=False):
         if wrong.any():
             worst = np.unravel_index(np.argmax(np.where(wrong, badness, -1)), wrong.shape)
-            spans = [f"{axis.min()}..{axis.max()}" for axis in np.atleast_1d(wrong).nonzero()]
+            spans = ", ".join(_spans(axis) for axis in np.atleast_1d(wrong).nonzero())
             raise AssertionError(
                 f"{name} {exact.shape} {dtype}: {problem} in {wrong.sum()} elements within "
-                f"[{', '.join(spans)}]; at {tuple(map(int, worst))} it is {actual[worst]:.9g}, "
+                f"[{spans}]; at {tuple(map(int, worst))} it is {actual[worst]:.9g}, "
                 f"expected {exact[worst]:.9g}"
+                + (f", off by {badness[worst]:.3g} allowances" if is_share else "")
             )
 
     refuse("NaN differs", np.isnan(actual) != np.isnan(exact), 0)
@@ -55,7 +64,7 @@ def assert_close(actual, expected):
         assert not np.isnan(floor).any(), f"{name}: the reference has no tolerance to offer"
         plain = plain_error.max(initial=0)
         share = error / np.maximum(2 * plain, floor)
-        refuse(f"error above twice plain attention's {plain:.3g}", share > 1, share)
+        refuse(f"error above twice plain attention's {plain:.3g}", share > 1, share, is_share=True)
 
         norm, plain, floor = (np.linalg.norm(np.ravel(x)) for x in (error, plain_error, floor))
     allowed = max(2 * plain, floor, underflow)

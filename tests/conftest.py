@@ -13,6 +13,7 @@ if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
     os.environ["JAX_PLATFORMS"] += ",cpu"
 
 import functools
+import re
 
 import jax
 import pytest
@@ -22,6 +23,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 BACKENDS = ("cpu", "sm90", "xla")
+GPU_FAULT = r"illegal.(memory|address|instruction)|misaligned.address|launch.fail(ed|ure)"
 MARKERS = (
     "gpu: runs on the GPU, and is skipped where there is none",
     "backends(*names): limits the `backend` argument to these",
@@ -58,6 +60,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if backend_of(item) == "sm90":
             item.add_marker(pytest.mark.gpu)
+
+
+@pytest.hookimpl(trylast=True)  # once the report is on its way
+def pytest_runtest_logreport(report):
+    """A GPU fault spoils its process for good. A worker that exits is replaced by a fresh one."""
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if is_worker and report.failed and re.search(GPU_FAULT, report.longreprtext, re.IGNORECASE):
+        os._exit(1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,187 @@
+"""Seeded property tests. A failure prints the draws that led to it."""
+
+import zlib
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+from cases import (
+    BF16,
+    DROPOUT_KEY,
+    DTYPES,
+    F32,
+    F64,
+    check,
+    coin,
+    cotangents,
+    expect,
+    gradients_of,
+    normal,
+    on_each_kernel,
+    run,
+    tokens,
+)
+from comparison import assert_close
+from hypothesis import strategies as st
+
+EXAMPLES = {"cpu": 30, "sm90": 25, "xla": 8}  # Each one is a compilation.
+
+
+@pytest.fixture
+def explore(request, backend):
+    """Runs a function of `draw` on examples that depend on the test's name alone."""
+
+    def explore(function):
+        @hypothesis.seed(zlib.crc32(request.node.name.encode()))
+        @hypothesis.settings(
+            max_examples=EXAMPLES[backend],
+            phases=[hypothesis.Phase.generate],
+            deadline=None,
+            database=None,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(st.data())
+        def examples(data):
+            function(lambda label, strategy: data.draw(strategy, label))
+
+        examples()
+
+    return explore
+
+
+def between(low, high):
+    """Even over the range, where `st.integers` favours small values."""
+    return st.sampled_from(range(low, high + 1))
+
+
+def lengths(longest):
+    edges = [edge + step for edge in range(16, longest, 16) for step in (-1, 0, 1)]
+    return st.sampled_from(edges) | between(1, longest)
+
+
+def integers(count, low, high):
+    return st.lists(between(low, high), min_size=count, max_size=count).map(
+        lambda values: np.array(values, np.int32)
+    )
+
+
+def broadcasts_to(shape):
+    extents = st.tuples(*(st.sampled_from([extent, 1]) for extent in shape))
+    return st.builds(lambda kept, rank: kept[-rank:], extents, st.sampled_from([4, 4, 3, 2, 1]))
+
+
+def draw_tokens(draw, dtype, longest, widest, same_sizes=False):
+    key_heads = draw("key heads", between(1, 2))
+    size = draw("head size", between(1, widest))
+    return tokens(
+        dtype,
+        batch=draw("batch", between(1, 3)),
+        queries=draw("queries", lengths(longest)),
+        keys=draw("keys", lengths(longest)),
+        heads=key_heads * draw("group", between(1, 3)),
+        key_heads=key_heads,
+        size=size,
+        value_size=size if same_sizes else draw("value size", st.just(size) | between(1, widest)),
+    )
+
+
+def draw_options(draw, query, key, names):
+    """Some of the options in `names`."""
+    batch, queries, heads, _ = query.shape
+    keys, real = key.shape[1], F64 if query.dtype == F64 else F32
+    pairs = (batch, heads, queries, keys)
+    per_head = st.sampled_from([(batch, heads), (heads,)])
+    for_jax_nn = names == JAX_NN_OPTIONS
+    side = between(0, keys) if for_jax_nn else between(0, keys) | st.none()
+
+    def segment_ids():
+        changes = draw("chance of a new id", st.sampled_from([0.01, 0.05, 1]))
+        ids = np.cumsum(coin(8, (batch, max(queries, keys)), changes), axis=1, dtype=np.int32)
+        ids = ids if draw("ids rise", st.booleans()) else (ids * 5 + 1) % 7 % 4 - 1
+        return ids if queries == keys else (ids[:, :queries], ids[:, :keys])
+
+    def bias():
+        dtype = draw("bias dtype", st.sampled_from([query.dtype, real]))
+        return normal(6, draw("bias", broadcasts_to(pairs)), dtype)
+
+    def scale():
+        value = draw("scale", st.sampled_from([0.3, 0.02, -0.1]))
+        is_traced = not for_jax_nn and draw("scale is traced", st.booleans())
+        return np.array(value, real) if is_traced else value
+
+    makers = dict(
+        bias=bias,
+        mask=lambda: coin(7, draw("mask", broadcasts_to(pairs)), 0.8),
+        scale=scale,
+        is_causal=lambda: True,
+        query_seq_lengths=lambda: draw("query lengths", integers(batch, 0, queries + 2)),
+        key_value_seq_lengths=lambda: draw("key lengths", integers(batch, 0, keys + 2)),
+        local_window_size=lambda: draw("window", st.tuples(side, side) | side),
+        query_offset=lambda: draw("offset", between(-40, keys) | integers(batch, -queries, keys)),
+        segment_ids=segment_ids,
+        softcap=lambda: draw("softcap", st.sampled_from([1.0, 30.0])),
+        alibi_slopes=lambda: normal(9, draw("slopes", per_head), real, 0.3) ** 2,
+        sinks=lambda: normal(10, heads, real, 3),
+        dropout_rate=lambda: 0.25,
+        deterministic_backward=lambda: True,
+        lse_cotangent=lambda: cotangents(query, query)[1],
+    )
+    options = {name: makers[name]() for name in names if draw(f"has {name}", st.booleans())}
+    return options | (dict(dropout_key=DROPOUT_KEY) if "dropout_rate" in options else {})
+
+
+JAX_NN_OPTIONS = (
+    *("bias", "mask", "scale", "is_causal", "local_window_size"),
+    *("query_seq_lengths", "key_value_seq_lengths"),
+)
+ALL_OPTIONS = (
+    *JAX_NN_OPTIONS,
+    *("query_offset", "segment_ids", "softcap", "alibi_slopes", "sinks", "dropout_rate"),
+    *("deterministic_backward", "lse_cotangent"),
+)
+
+
+def draw_dtype(draw, backend, dtype):
+    """Any of those that the same kernels serve."""
+    choices = DTYPES if backend != "sm90" else DTYPES[:2] if dtype == BF16 else DTYPES[2:]
+    return draw("dtype", st.sampled_from(choices))
+
+
+@on_each_kernel
+def test_shapes(backend, dtype, explore):
+    @explore
+    def _(draw):
+        inputs = draw_tokens(draw, draw_dtype(draw, backend, dtype), longest=400, widest=256)
+        options = draw_options(draw, *inputs[:2], ("is_causal", "deterministic_backward"))
+        check(backend, *inputs, **options)
+
+
+@on_each_kernel
+def test_combinations_of_options(backend, dtype, explore):
+    @explore
+    def _(draw):
+        widest = 256 if backend == "sm90" else 48  # Only the GPU's tiles depend on the head size.
+        inputs = draw_tokens(draw, draw_dtype(draw, backend, dtype), longest=250, widest=widest)
+        options = draw_options(draw, *inputs[:2], ALL_OPTIONS)
+        wrt = [name for name in gradients_of(options) if draw(f"wants {name}", between(0, 3)) < 3]
+        check(backend, *inputs, wrt=wrt, **options)
+
+
+@on_each_kernel
+def test_calls_that_jax_nn_accepts(backend, dtype, explore):
+    """`jax.nn` runs in float32 on the CPU. Queries that see no key differ by design."""
+
+    @explore
+    def _(draw):
+        inputs = draw_tokens(draw, dtype, longest=150, widest=48, same_sizes=True)
+        options = draw_options(draw, *inputs[:2], JAX_NN_OPTIONS)
+        with jax.default_device(jax.devices("cpu")[0]):
+            call = jax.jit(lambda *x: jax.nn.dot_product_attention(*x, **options))
+            theirs = np.asarray(call(*(array.astype(F32) for array in inputs)), F64)
+        actual = run(backend, *inputs, wrt=(), **options)
+        expected = expect(*inputs, **options)
+        sees_a_key = np.isfinite(expected["lse"].exact)[..., None]
+        # So the reference reads the arguments as jax.nn does, and we are as close as the rule asks.
+        np.testing.assert_allclose(theirs * sees_a_key, expected["output"].exact, atol=1e-4)
+        assert_close(actual["output"], expected["output"])
