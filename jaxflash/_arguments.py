@@ -1,4 +1,7 @@
-"""From the public arguments to a call's operands, with one batch axis, and its options."""
+"""From the public arguments to a call's operands, with one batch axis, and its options.
+
+`check` computes nothing on a device and `arrange` can be jitted, so an eager call is one launch.
+"""
 
 from typing import Any
 
@@ -7,10 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash import _checks, _dropout
-from jaxflash._operands import LARGEST_OFFSET, Arrays, Options, Shape, needs_positions, real_type
+from jaxflash._operands import (
+    LARGEST_OFFSET,
+    LAYOUTS,
+    Arrays,
+    Options,
+    Shape,
+    needs_positions,
+    real_type,
+)
 
 
-def prepare(
+def prepare(*arguments: Any, **keywords: Any) -> tuple[Arrays, Options]:
+    """`check`, then `arrange`."""
+    arrays, options = check(*arguments, **keywords)
+    return arrange(arrays), options
+
+
+def check(
     query: Any,
     key: Any,
     value: Any,
@@ -32,58 +49,56 @@ def prepare(
     dropout_key: Any = None,
     deterministic_backward: Any = False,
 ) -> tuple[Arrays, Options]:
-    """Checks the arguments of `dot_product_attention`."""
-    query = _checks.as_array("query", query)
-    batched = query.ndim == 4
-    operands = {
+    """Checks the arguments of `dot_product_attention`, and gives the arrays their names."""
+    arrays = {
         "query": _tokens("query", query, "T,N,H"),
         "key": _tokens("key", key, "S,K,H"),
         "value": _tokens("value", value, "S,K,Hv"),
     }
-    _checks.check_tokens(*operands.values())
-    batch, queries, heads, head_size = operands["query"].shape
-    keys, real = operands["key"].shape[1], real_type(query.dtype)
+    _checks.check_tokens(*arrays.values())
+    batched = arrays["query"].ndim == 4
+    batch, queries, heads, head_size = _checks.in_rank(4, arrays["query"].shape)
+    keys = arrays["key"].shape[-3]
 
     if bias is not None:
-        bias = _checks.float_array("bias", bias, ". Pass which keys are visible as mask=...")
-        bias = _pairs("bias", bias, (batch, heads, queries, keys))
-        operands["bias"] = jnp.asarray(bias, bias.dtype if bias.dtype == query.dtype else real)
+        bias = _checks.real_array("bias", bias, ". Pass which keys are visible as mask=...")
+        arrays["bias"] = _pairs("bias", bias, (batch, heads, queries, keys))
     if mask is not None:
-        mask = _pairs("mask", _checks.as_array("mask", mask), (batch, heads, queries, keys))
-        operands["mask"] = mask.astype(bool)
+        mask = _checks.as_array("mask", mask)
+        arrays["mask"] = _pairs("mask", mask, (batch, heads, queries, keys))
 
-    if isinstance(scale, jax.Array):
-        _checks.check_shape("scale", scale, {"[]": ()})
-        if not jnp.isdtype(scale.dtype, ("real floating", "integral")):
-            raise TypeError(f"scale must be a real number, got dtype {scale.dtype}")
-        operands["scales"], scale = scale.astype(real).reshape(1), 1.0
+    if isinstance(scale, jax.Array) or np.ndim(scale) > 0:
+        arrays["scales"], scale = _checks.real_array("scale", scale), 1.0
+        if arrays["scales"].size != 1:
+            raise ValueError(
+                f"scale must be one number, got shape {arrays['scales'].shape}. "
+                "To scale each head or token, multiply the query."
+            )
     scale = head_size**-0.5 if scale is None else _checks.number("scale", scale)
 
     if alibi_slopes is not None:
         allowed = {"[N]": (heads,), "[B,N]": (batch, heads)}
-        operands["alibi_slopes"] = _per_head("alibi_slopes", alibi_slopes, allowed, real)
+        arrays["alibi_slopes"] = _per_head("alibi_slopes", alibi_slopes, allowed)
     if sinks is not None:
-        operands["sinks"] = _per_head("sinks", sinks, {"[N]": (heads,)}, real)
+        arrays["sinks"] = _per_head("sinks", sinks, {"[N]": (heads,)})
 
     allowed = {"[B]": (batch,)} | ({} if batched else {"[]": ()})
     if query_seq_lengths is not None:
-        operands["query_lengths"] = _per_entry("query_seq_lengths", query_seq_lengths, allowed)
+        arrays["query_lengths"] = _integers("query_seq_lengths", query_seq_lengths, allowed)
     if key_value_seq_lengths is not None:
-        name = "key_value_seq_lengths"
-        operands["key_lengths"] = _per_entry(name, key_value_seq_lengths, allowed)
+        arrays["key_lengths"] = _integers("key_value_seq_lengths", key_value_seq_lengths, allowed)
     if segment_ids is not None:
-        operands |= _segments(segment_ids, batch, queries, keys, batched)
+        arrays |= _segments(segment_ids, batch, queries, keys, batched)
 
     offsets = None
     if isinstance(query_offset, bool) or not isinstance(query_offset, int | np.integer):
-        offsets = _per_entry("query_offset", query_offset, {"[]": (), "[B]": (batch,)})
+        offsets = _integers("query_offset", query_offset, {"[]": (), "[B]": (batch,)})
         query_offset = 0
     elif abs(int(query_offset)) > LARGEST_OFFSET:
         raise ValueError(f"query_offset must be at most 2**34 in size, got {query_offset}")
 
     if rate := _checks.dropout_rate(dropout_rate):
-        dropout_key = _checks.dropout_key(dropout_key, rate)
-        operands["dropout_seeds"] = _dropout.head_seeds(dropout_key, batch, heads)
+        arrays["dropout_key"] = _checks.dropout_key(dropout_key, rate)
 
     left, right = _checks.window(local_window_size)
     options = Options(
@@ -96,23 +111,46 @@ def prepare(
         dropout_rate=rate,
         deterministic=_checks.flag("deterministic_backward", deterministic_backward),
     )
-    if offsets is not None and needs_positions(operands, options):
-        operands["query_offsets"] = offsets
-    return operands, options
+    if offsets is not None and needs_positions(arrays, options):
+        arrays["query_offsets"] = offsets
+    return arrays, options
+
+
+def arrange(arrays: Arrays) -> Arrays:
+    """Gives checked arrays the rank and the dtype of operands."""
+    query, operands = arrays["query"], {}
+    for name, array in arrays.items():
+        if name == "dropout_key":
+            batch, _, heads, _ = _checks.in_rank(4, query.shape)
+            operands["dropout_seeds"] = _dropout.head_seeds(array, batch, heads)
+            continue
+        layout = LAYOUTS[name]
+        if name == "mask":
+            array = array.astype(bool)
+        elif not layout.differentiable:
+            array = _checks.to_int32(array)
+        elif layout.broadcasts and (name != "bias" or array.dtype != query.dtype):
+            array = array.astype(real_type(query.dtype))
+        if name == "scales":
+            array = array.reshape(())
+        operands[name] = jnp.expand_dims(array, range(1 + len(layout.axes) - array.ndim))
+    return operands
 
 
 def _tokens(name: str, value: Any, letters: str) -> jax.Array:
     array = _checks.as_array(name, value)
     if array.ndim not in (3, 4):
-        hint = ". Use jax.vmap for more batch axes" if array.ndim > 4 else ""
-        raise ValueError(
-            f"{name} must have shape [B,{letters}] or [{letters}], got {array.shape}{hint}"
+        hint = (
+            "Use jax.vmap for more batch axes" if array.ndim > 4 else "One head needs an axis too"
         )
-    return array if array.ndim == 4 else array[None]
+        raise ValueError(
+            f"{name} must have shape [B,{letters}] or [{letters}], got {array.shape}. {hint}."
+        )
+    return array
 
 
 def _pairs(name: str, array: jax.Array, full: Shape) -> jax.Array:
-    shape = (1,) * (4 - array.ndim) + array.shape
+    shape = _checks.in_rank(4, array.shape)
     if len(shape) > 4 or any(size not in (1, goal) for size, goal in zip(shape, full, strict=True)):
         hints = {
             (full[0], full[3]): f". For a [B,S] array, pass {name}[:, None, None, :]",
@@ -122,20 +160,19 @@ def _pairs(name: str, array: jax.Array, full: Shape) -> jax.Array:
             f"{name} must broadcast to [B,N,T,S] = {full}, got {array.shape}"
             + hints.get(array.shape, "")
         )
-    return array.reshape(shape)
+    return array
 
 
-def _per_head(name: str, value: Any, allowed: dict[str, Shape], real: np.dtype) -> jax.Array:
-    array = _checks.float_array(name, value)
+def _per_head(name: str, value: Any, allowed: dict[str, Shape]) -> jax.Array:
+    array = _checks.real_array(name, value)
     _checks.check_shape(name, array, allowed, ". N counts the query's heads")
-    array = array.astype(real)
-    return array if array.ndim == 2 else array[None]
+    return array
 
 
-def _per_entry(name: str, value: Any, allowed: dict[str, Shape]) -> jax.Array:
-    array = _checks.int32_array(name, value)
+def _integers(name: str, value: Any, allowed: dict[str, Shape]) -> jax.Array:
+    array = _checks.integer_array(name, value)
     _checks.check_shape(name, array, allowed)
-    return array if array.ndim == 1 else array[None]
+    return array
 
 
 def _segments(ids: Any, batch: int, queries: int, keys: int, batched: bool) -> Arrays:
@@ -149,12 +186,10 @@ def _segments(ids: Any, batch: int, queries: int, keys: int, batched: bool) -> A
             f"segment_ids is one array, but there are {queries} queries and {keys} keys. "
             "Pass a pair (query ids [B,T], key ids [B,S])."
         )
-    operands = {}
+    arrays = {}
     sides = (("query_segments", "T", queries), ("key_segments", "S", keys))
     for index, (operand, letter, size) in enumerate(sides):
-        name = f"segment_ids[{index}]" if is_pair else "segment_ids"
-        array = _checks.int32_array(name, ids[index] if is_pair else ids)
+        name, side = (f"segment_ids[{index}]", ids[index]) if is_pair else ("segment_ids", ids)
         allowed = {f"[B,{letter}]": (batch, size)} | ({} if batched else {f"[{letter}]": (size,)})
-        _checks.check_shape(name, array, allowed)
-        operands[operand] = array if array.ndim == 2 else array[None]
-    return operands
+        arrays[operand] = _integers(name, side, allowed)
+    return arrays

@@ -1,5 +1,6 @@
 """`dot_product_attention`."""
 
+import functools
 from typing import Any, Literal, overload
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxflash import _checks
-from jaxflash._arguments import prepare
+from jaxflash._arguments import arrange, check
 from jaxflash._derivatives import attend
+from jaxflash._operands import Arrays, Options
 
 Implementation = Literal["sm90", "cpu", "xla"] | None
 Window = int | tuple[int | None, int | None] | None
@@ -113,9 +115,7 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the op
         `[B,T,N,Hv]` in the query's dtype. With `return_residual`, a pair of that and the
         log-sum-exp `[B,T,N]`, in float32 (float64 for float64). Both are differentiable.
     """
-    query = _checks.as_array("query", query)
-    return_residual = _checks.flag("return_residual", return_residual)
-    operands, options = prepare(
+    arrays, options = check(
         query,
         key,
         value,
@@ -136,7 +136,14 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the op
         dropout_key=dropout_key,
         deterministic_backward=deterministic_backward,
     )
-    return present(*attend(operands, options), query.ndim == 4, return_residual)
+    return _attention(arrays, options, _checks.flag("return_residual", return_residual))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _attention(
+    arrays: Arrays, options: Options, return_residual: bool
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    return present(*attend(arrange(arrays), options), arrays["query"].ndim == 4, return_residual)
 
 
 def present(

@@ -11,11 +11,13 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxflash import _jax_private, _shard
-from jaxflash._operands import Arrays, labels, layout_of
+from jaxflash._operands import Arrays, axis_of, labels, layout_of
 from jaxflash._shard import Call, Split
 
+_NEVER_SPLIT = ("S", "H", "V", "W")
 
-def run(call: Call, arrays: Arrays) -> Arrays:
+
+def run(call: Call, device_count: int, arrays: Arrays) -> Arrays:
     arrays = arrays | _shard.indices(arrays)
     names = tuple(arrays)
 
@@ -24,8 +26,10 @@ def run(call: Call, arrays: Arrays) -> Arrays:
         results = call(dict(zip(names[:-2], operands, strict=False)))
         return tuple(results[name] for name in call.results)
 
+    partition = functools.partial(_partition, call, names, device_count)
     partitioned.def_partition(
-        functools.partial(_partition, call, names),
+        partition,
+        infer_sharding_from_operands=lambda *types: partition(*types)[2],  # with Shardy turned off
         sharding_rule=functools.partial(_sharding_rule, names, call.results),
         decode_shardings=False,
     )
@@ -47,7 +51,9 @@ def _sharding_rule(
     settings: dict[str, Any] = {}
     if key_heads == heads:
         renamed["N"] = "K"
-    elif key_heads > 1:
+    elif key_heads > 1 and not any(axis_of(name, "K") for name in result_names):
+        # A gradient follows the key alone. Following the query too could give it half of a mesh
+        # axis that the key lacks, to be gathered again after the sum.
         renamed["N"], settings["G"] = "(K G)", heads // key_heads
 
     def factors(name: str, array: Any) -> str:
@@ -58,24 +64,29 @@ def _sharding_rule(
 
     sides = [map(factors, names, operands), map(factors, result_names, results)]
     rule = " -> ".join(", ".join(side) for side in sides)
-    present = rule.replace(",", " ").split()
-    settings["need_replication_factors"] = tuple(label for label in "SHVW" if label in present)
+    # Shardy wants these in the order in which they first appear.
+    present = dict.fromkeys(rule.replace(",", " ").split())
+    settings["need_replication_factors"] = tuple(word for word in present if word in _NEVER_SPLIT)
     return rule, settings
 
 
 def _partition(
-    call: Call, names: Sequence[str], mesh: Any, operands: Sequence[Any], results: Sequence[Any]
-) -> tuple[jax.sharding.Mesh, Callable[..., Any], Sequence[Any], Sequence[Any]]:
+    call: Call,
+    names: Sequence[str],
+    device_count: int,
+    mesh: Any,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+) -> tuple[jax.sharding.AbstractMesh, Callable[..., Any], Sequence[Any], Sequence[Any]]:
     whole = dict(zip(names, operands, strict=True))
     outputs = dict(zip(call.results, results, strict=True))
-    devices = _jax_private.devices_of(whole["query"].sharding)
     grid = _choose_grid(outputs | whole)
 
     def sharding(name: str, array: Any) -> Any:
         if grid is None:
             return whole["query"].sharding
         tiles = grid.arrange(_shard.dividers(grid.split, name, array.shape))
-        return _jax_private.grid_sharding(devices, tiles)
+        return _jax_private.grid_sharding(tiles)
 
     def sum_over(parts: Arrays, axes: tuple[Hashable, ...]) -> Arrays:
         assert grid is not None
@@ -87,7 +98,7 @@ def _partition(
         return tuple(found[name] for name in call.results)
 
     return (
-        jax.sharding.Mesh(np.array(devices), ("devices",)),
+        jax.sharding.AbstractMesh((device_count,), ("devices",)),
         share,
         tuple(sharding(name, array) for name, array in outputs.items()),
         tuple(sharding(name, array) for name, array in whole.items()),
@@ -118,7 +129,7 @@ def _choose_grid(arrays: dict[str, Any]) -> _Grid | None:
     grids = [
         _grid_like(array, arrays["key"])
         for name, array in arrays.items()
-        if layout_of(name).axes.startswith("TN")
+        if layout_of(name).axes.startswith("TN") and array.sharding is not None
     ]
 
     def shares(grid: _Grid) -> int:

@@ -22,7 +22,6 @@ BLOCKWISE: dict[str, Kernel] = {
 }
 NATIVE_PLATFORMS = ("cpu", "cuda")
 
-_NATIVE = {"forward": _native.forward, "backward": _native.backward}
 _PLATFORM_OF = {"cpu": "cpu", "sm90": "cuda"}
 _HOPPER = 90
 _OLDEST_ARCHITECTURE = 80
@@ -37,8 +36,7 @@ def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None 
         device: Where the call runs; JAX's default device if None.
 
     Returns:
-        For example `"sm90 (NVIDIA H100 80GB HBM3)"` or `"cpu (avx2)"`. The first word is the
-        `implementation` that forces the same kernels.
+        For example `"sm90 (NVIDIA H100 80GB HBM3)"` or `"cpu (avx2)"`.
 
     Raises:
         RuntimeError: If this build has no kernels for the device, as the call itself would.
@@ -53,11 +51,13 @@ def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None 
         device = jax.local_devices(backend=device)[0]
     if device.platform == "cpu":
         return f"cpu ({_library.cpu_instruction_set()})"
-    if device not in cuda_devices():
+    if device not in _local_gpus():
         return f"xla (plain JAX on {device.device_kind})"
-    check_gpu(device, dtype)
-    precision = "" if dtype.itemsize == 2 else f", {dtype.name} at full precision"
-    return f"sm90 ({device.device_kind}{precision})"
+    if problem := _gpu_problem(device, dtype, None):
+        raise RuntimeError(problem)
+    if dtype.itemsize == 2:
+        return f"sm90 ({device.device_kind})"
+    return f"cuda, {dtype.name} at full precision ({device.device_kind})"
 
 
 def choose_kernel(
@@ -72,7 +72,7 @@ def choose_kernel(
             f"{platform or 'another platform'}. Move the arrays there, or pass "
             "implementation=None to get the best kernel for the device."
         )
-    if implementation == "xla" or platform is None or kind not in _NATIVE or is_empty(arrays):
+    if implementation == "xla" or platform is None or kind == "tangent" or is_empty(arrays):
         return BLOCKWISE[kind]
     if platform == "cuda":
         for name in ("query", "value"):
@@ -81,29 +81,43 @@ def choose_kernel(
                     f"{name} has head size {size}, but the GPU kernels take 1 to "
                     f"{_native.LARGEST_CUDA_HEAD}. {_WAY_OUT}."
                 )
-    return functools.partial(_NATIVE[kind], platform)
+    return functools.partial(_native.run, kind, platform)
 
 
-def cuda_devices() -> list[jax.Device]:
+def check_local_gpus(dtype: np.dtype, implementation: str | None) -> None:
+    """Raises if this machine has GPUs and none can run a call.
+
+    A lowering does not know its device. Where only some GPUs are unfit, native code refuses those.
+    """
+    problems = [_gpu_problem(device, dtype, implementation) for device in _local_gpus()]
+    if problems and all(problems):
+        raise RuntimeError(problems[0])
+
+
+def _local_gpus() -> list[Any]:
     try:
-        return jax.devices("cuda")
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
         return []
 
 
-def check_gpu(device: Any, dtype: np.dtype) -> None:
-    """Raises unless this build has kernels for a CUDA device."""
+def _gpu_problem(device: Any, dtype: np.dtype, implementation: str | None) -> str | None:
+    """Why a CUDA device cannot run a call, if it cannot."""
     architecture = int(device.compute_capability.replace(".", ""))
     gpu = f"{device.device_kind} (compute capability {device.compute_capability})"
     if architecture < _OLDEST_ARCHITECTURE:
-        raise RuntimeError(f"jaxflash has no kernels for {gpu}. {_WAY_OUT}.")
-    if dtype.itemsize == 2 and architecture != _HOPPER:
-        raise RuntimeError(
-            f"jaxflash's {dtype.name} kernels need compute capability 9.0, but the computation "
-            f"runs on {gpu}. Use float32 there, or note that {_WAY_OUT}."
+        return f"jaxflash has no kernels for {gpu}: they need 8.0 or later. {_WAY_OUT}."
+    if architecture != _HOPPER and (dtype.itemsize == 2 or implementation == "sm90"):
+        what = 'implementation="sm90"' if implementation else f"jaxflash in {dtype.name}"
+        return (
+            f"{what} needs compute capability 9.0, but the computation runs on {gpu}. There, "
+            f"implementation=None takes float32 and float64, and {_WAY_OUT}."
         )
-    if architecture not in _library.cuda_architectures():
-        raise RuntimeError(
-            f"this build of jaxflash has no kernels for {gpu}. "
-            f"Run: {_library.rebuild_hint(architecture)}"
-        )
+    # Code for one architecture also runs on the later ones of its generation.
+    if not any(
+        built // 10 == architecture // 10 and built <= architecture
+        for built in _library.cuda_architectures()
+    ):
+        hint = _library.rebuild_hint(architecture)
+        return f"this build of jaxflash has no kernels for {gpu}. Run: {hint}"
+    return None

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Shape
 
-_TOKEN_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_TOKEN_DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 _IMPLEMENTATIONS = (None, "sm90", "cpu", "xla")
 _INT32 = np.iinfo(np.int32)
 
@@ -34,17 +34,33 @@ def float_array(name: str, value: Any, hint: str = "") -> jax.Array:
     return array
 
 
-def int32_array(name: str, value: Any) -> jax.Array:
-    """Takes any integer dtype. Values beyond int32 saturate, where a cast would wrap around."""
+def real_array(name: str, value: Any, hint: str = "") -> jax.Array:
+    array = as_array(name, value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"{name} must have a float or integer dtype, got {array.dtype}{hint}")
+    return array
+
+
+def integer_array(name: str, value: Any) -> jax.Array:
     on_host = isinstance(value, np.ndarray | np.generic)
     array = value if on_host else as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+    return jnp.asarray(to_int32(array)) if on_host else array
+
+
+def to_int32(array: Any) -> Any:
+    """Values beyond int32 saturate, where a cast would wrap around."""
     limits = jnp.iinfo(array.dtype)
     if limits.max > _INT32.max:
         low, high = np.array([max(limits.min, _INT32.min), _INT32.max], array.dtype)
         array = array.clip(low, high)
-    return jnp.asarray(array, jnp.int32)
+    return array.astype(np.int32)
+
+
+def in_rank(rank: int, shape: Shape) -> Shape:
+    """A shape with ones in front, as broadcasting reads it."""
+    return (1,) * (rank - len(shape)) + shape
 
 
 def check_shape(name: str, array: jax.Array, allowed: dict[str, Shape], hint: str = "") -> None:
@@ -55,12 +71,12 @@ def check_shape(name: str, array: jax.Array, allowed: dict[str, Shape], hint: st
 
 
 def check_token_dtype(name: str, dtype: Any) -> None:
-    if dtype.name not in _TOKEN_DTYPES:
-        raise TypeError(f"{name} must be one of {', '.join(_TOKEN_DTYPES)}, got {dtype}")
+    if dtype not in _TOKEN_DTYPES:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, _TOKEN_DTYPES))}, got {dtype}")
 
 
 def check_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
-    """Checks that `[B,T,N,H]`, `[B,S,K,H]` and `[B,S,K,Hv]` agree."""
+    """Checks that `[B,T,N,H]`, `[B,S,K,H]` and `[B,S,K,Hv]` agree. Each may lack B."""
     check_token_dtype("query's dtype", query.dtype)
     for name, array in (("key", key), ("value", value)):
         if array.dtype != query.dtype:
@@ -68,24 +84,31 @@ def check_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
                 f"{name} must have the query's dtype {query.dtype}, got {array.dtype}. "
                 "Cast query, key and value to one dtype."
             )
-    shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
-    if not query.shape[0] == key.shape[0] == value.shape[0]:
-        raise ValueError(f"query, key and value must have the same batch size, got {shapes}")
-    if key.shape[1:3] != value.shape[1:3]:
-        raise ValueError(f"key and value must have the same length and heads, got {shapes}")
-    if query.shape[3] != key.shape[3]:
-        raise ValueError(f"query and key must have the same head size, got {shapes}")
-    if 0 in (*query.shape[2:], *value.shape[2:]):
-        raise ValueError(f"heads and head sizes must be at least 1, got {shapes}")
-    if query.shape[2] % key.shape[2] != 0:
-        raise ValueError(
-            f"query's heads ({query.shape[2]}) must be a multiple of key's heads "
-            f"({key.shape[2]}), got {shapes}. The layout is [batch, length, heads, head size]: "
-            "swap axes 1 and 2 of arrays that have the heads first."
+    batch, queries, heads, head_size = in_rank(4, query.shape)
+    key_batch, keys, key_heads, key_size = in_rank(4, key.shape)
+    value_batch, values, value_heads, value_size = in_rank(4, value.shape)
+
+    def refuse(problem: str, hint: str = "") -> NoReturn:
+        shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
+        raise ValueError(f"{problem}, got {shapes}{hint}")
+
+    if not batch == key_batch == value_batch:
+        refuse("query, key and value must have the same batch size")
+    if (keys, key_heads) != (values, value_heads):
+        refuse("key and value must have the same length and heads")
+    if head_size != key_size:
+        refuse("query and key must have the same head size")
+    if 0 in (heads, key_heads, head_size, value_size):
+        refuse("heads and head sizes must be at least 1")
+    if heads % key_heads != 0:
+        refuse(
+            f"query's heads ({heads}) must be a multiple of key's heads ({key_heads})",
+            ". The layout is [batch, length, heads, head size]: "
+            "swap axes 1 and 2 of arrays that have the heads first.",
         )
-    sizes = (*query.shape, *value.shape)
+    sizes = (batch, queries, keys, heads, head_size, value_size)
     if any(isinstance(size, int) and size > LARGEST_AXIS for size in sizes):
-        raise ValueError(f"no axis may be longer than {LARGEST_AXIS}, got {shapes}")
+        refuse(f"no axis may be longer than {LARGEST_AXIS}")
 
 
 def _static(name: str, value: Any, kind: str) -> Any:
@@ -101,7 +124,7 @@ def _static(name: str, value: Any, kind: str) -> Any:
 
 
 def flag(name: str, value: Any) -> bool:
-    value = _static(name, value, "bool")
+    value = False if value is None else _static(name, value, "bool")
     if not isinstance(value, int) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)

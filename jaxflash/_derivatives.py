@@ -35,7 +35,6 @@ def name_residuals(output: jax.Array, lse: jax.Array) -> Results:
     return checkpoint_name(output, _OUTPUT_NAME), checkpoint_name(lse, _LSE_NAME)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def attend(operands: Arrays, options: Options) -> Results:
     """The output `[..., T, N, Hv]` and the log-sum-exp `[..., N, T]`."""
     # Outside the custom rules, so that a replicated operand's gradient is summed over devices.

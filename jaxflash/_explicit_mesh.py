@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxflash import _shard
-from jaxflash._operands import Arrays, Options, labels, primal_of, result_type
+from jaxflash._operands import Arrays, labels, primal_of, result_type
 from jaxflash._shard import Call, Split
 
 
@@ -25,23 +25,18 @@ def result_sharding(name: str, types: Mapping[str, Any]) -> NamedSharding:
     return NamedSharding(mesh_of(types), _spec(_split(types), name, result_type(name, types)))
 
 
-def run(call: Call, arrays: Arrays, inner: Callable[[Call, Arrays], Arrays]) -> Arrays:
-    """Splits a call over the Explicit axes, if any, and gives each share to `inner`."""
+def run(call: Call, arrays: Arrays) -> Arrays:
+    """Splits a call over the Explicit axes, if there are any."""
     types = {name: jax.typeof(array) for name, array in arrays.items()}
     mesh = mesh_of(types)
     if not mesh.explicit_axes:
-        return inner(call, arrays)
+        return call(arrays)
     split = _split(types)
-
-    def kernel(local: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
-        return inner(Call(call.kernel, results, options), local)
-
-    share = Call(kernel, call.results, call.options)
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = arrays | _shard.indices(arrays)
         specs = {name: _spec(split, name, array) for name, array in arrays.items()}
         results = jax.shard_map(
-            functools.partial(_shard.run_shard, share, types, split, jax.lax.psum),
+            functools.partial(_shard.run_shard, call, types, split, jax.lax.psum),
             in_specs=(specs,),
             out_specs={name: _spec(split, name, result_type(name, types)) for name in call.results},
             axis_names=set(mesh.explicit_axes),

@@ -8,24 +8,18 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 try:
-    from jax._src.dispatch import prim_requires_devices_during_lowering
-    from jax._src.sharding_impls import GSPMDSharding
+    from jax._src.sharding_impls import GSPMDSharding, ShardingContext
     from jaxlib.xla_client import HloSharding, OpSharding
 
-    CAN_PARTITION = hasattr(HloSharding, "subgroup_with_device_ordering") and all(
-        hasattr(GSPMDSharding, name) for name in ("_device_assignment", "_to_xla_hlo_sharding")
+    CAN_PARTITION = hasattr(HloSharding, "subgroup_with_device_ordering") and hasattr(
+        GSPMDSharding, "_to_xla_hlo_sharding"
     )
 except ImportError:
     CAN_PARTITION = False
-
-
-def require_devices(primitive: Any) -> None:
-    """`custom_partitioning` needs the devices, and JAX cannot see it inside a lowering rule."""
-    if CAN_PARTITION:
-        prim_requires_devices_during_lowering.add(primitive)
 
 
 def allow_export(targets: Iterable[str]) -> None:
@@ -41,17 +35,25 @@ def is_exporting(context: Any) -> bool:
     return getattr(parameters, "for_export", False)
 
 
-def lowering_devices(context: Any) -> Sequence[Any]:
-    """The devices that a lowering is for, where JAX knows them."""
+def device_count(context: Any) -> int:
+    """How many devices a lowering is for."""
     axes = context.module_context.axis_context
-    if hasattr(axes, "mesh"):
-        with contextlib.suppress(AttributeError, ValueError):
-            return list(axes.mesh.devices.flat)
-    return getattr(axes, "device_assignment", None) or ()
+    return int(axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1))
 
 
-def devices_of(sharding: Any) -> Sequence[Any]:
-    return sharding._device_assignment
+def with_stand_in_devices(context: Any) -> Any:
+    """A lowering context that satisfies `custom_partitioning`, which asks for the devices.
+
+    Only their number matters. Having JAX supply the real ones would rule out abstract meshes, and
+    programs with more than one mesh.
+    """
+    count = device_count(context)
+    axes = ShardingContext(count, tuple(_stand_ins(count)))
+    return context.replace(module_context=context.module_context.replace(axis_context=axes))
+
+
+def _stand_ins(count: int) -> Sequence[Any]:
+    return jax.local_devices()[:1] * count
 
 
 def device_grid(sharding: Any, rank: int) -> np.ndarray | None:
@@ -68,8 +70,9 @@ def device_grid(sharding: Any, rank: int) -> np.ndarray | None:
     return grid.reshape(*grid.shape[: 1 + rank], -1)
 
 
-def grid_sharding(devices: Sequence[Any], grid: np.ndarray) -> Any:
+def grid_sharding(grid: np.ndarray) -> Any:
     """The inverse of `device_grid`. Unlike a `PartitionSpec`, it can use half of a mesh axis."""
     groups = [OpSharding.Type.MANUAL, OpSharding.Type.REPLICATED]
     order = np.ascontiguousarray(np.moveaxis(grid, 0, -2))
-    return GSPMDSharding(devices, HloSharding.subgroup_with_device_ordering(order, groups))
+    tiling = HloSharding.subgroup_with_device_ordering(order, groups)
+    return GSPMDSharding(_stand_ins(grid.size), tiling)

@@ -37,7 +37,17 @@ with contextlib.suppress(ImportError):
 _jax_private.allow_export((_library.FORWARD_TARGET, _library.BACKWARD_TARGET))
 
 
-def forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
+def run(
+    kind: str, platform: str, arrays: Arrays, results: tuple[str, ...], options: Options
+) -> Arrays:
+    """The "forward" or the "backward" pass."""
+    function = _forward if kind == "forward" else _backward
+    order = _batch_order(arrays)
+    found = function(platform, _permute_batch(arrays, order), results, options)
+    return _permute_batch(found, np.argsort(order).tolist())
+
+
+def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
     buffers, attributes = _flatten(platform, arrays, options)
     types = {name: result_type(name, buffers) for name in ("output", "lse")}
     if platform == "cuda":
@@ -46,7 +56,7 @@ def forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Op
     return {name: _unflatten(name, flat[name], arrays) for name in results}
 
 
-def backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
+def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
     """Gradients that are sums come in the real type."""
     plain = {"alibi_slopes_gradient"}
     if platform == "cuda" and options.deterministic and _has_broadcast_bias(arrays):
@@ -125,20 +135,50 @@ def _has_broadcast_bias(arrays: Arrays) -> bool:
     return "bias" in arrays and arrays["bias"].shape != full
 
 
+def _own_axes(name: str, arrays: Arrays) -> list[int]:
+    """The batch axes along which the bias or the mask changes."""
+    own = batch_shape(name, arrays[name]) if name in arrays else ()
+    return [axis for axis, size in enumerate(own) if size != 1]
+
+
+def _batch_order(arrays: Arrays) -> list[int]:
+    """An order of the batch axes in which the bias's are one run, and so are the mask's.
+
+    Nested `vmap` can leave a gap. Closing it copies the tokens, where filling it would repeat pairs.
+    """
+    axes, present = list(range(arrays["query"].ndim - 3)), _own_axes("query", arrays)
+    bias, mask = (_own_axes(name, arrays) for name in _PAIR_ARRAYS)
+    if not any(
+        own[0] < axis < own[-1] and axis not in own
+        for own in (bias, mask)
+        if own
+        for axis in present
+    ):
+        return axes
+    places = [(True, False), (True, True), (False, True), (False, False)]
+    return sorted(axes, key=lambda axis: places.index((axis in bias, axis in mask)))
+
+
+def _permute_batch(arrays: Arrays, order: list[int]) -> Arrays:
+    return {
+        name: jax.lax.transpose(array, (*order, *range(len(order), array.ndim)))
+        for name, array in arrays.items()
+    }
+
+
 def _stored_batch(name: str, arrays: Arrays) -> tuple[Shape, int]:
     """The batch shape in which an array is passed, and how often each of its entries repeats."""
     full = batch_shape("query", arrays["query"])
     if name not in _PAIR_ARRAYS:
         return full, 1
-    own = batch_shape(name, arrays[name])
-    present = [axis for axis, size in enumerate(own) if size != 1]
+    own, present = batch_shape(name, arrays[name]), _own_axes(name, arrays)
     if not present:
         return own, 1
-    # Entry b reads entry `b / repeat % extent`, which covers one run of axes with no gap.
-    first, end = present[0], present[-1] + 1
-    if not isinstance(math.prod(full[end:]), int):
-        end = len(full)  # An attribute cannot be symbolic.
-    return (*own[:first], *full[first:end], *own[end:]), math.prod(full[end:])
+    # Entry b reads entry `b / repeat % extent`.
+    end = present[-1] + 1
+    if isinstance(repeat := math.prod(full[end:]), int):
+        return own, repeat
+    return (*own[:end], *full[end:]), 1  # An attribute cannot be symbolic.
 
 
 def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, dict[str, Any]]:

@@ -31,7 +31,7 @@ from jaxflash._operands import (
     result_type,
 )
 from jaxflash._shard import Call
-from jaxflash._varying import vary_alike
+from jaxflash._varying import vary, vary_alike, varying_axes
 
 Names = tuple[str, ...]
 
@@ -89,6 +89,10 @@ def _bind(kind: str, arrays: Arrays, results: Names, options: Options) -> Sequen
     return _PRIMITIVES[kind].bind(*values, names=names, results=results, options=options)
 
 
+def _bind_by_name(kind: str, arrays: Arrays, results: Names, options: Options) -> Arrays:
+    return dict(zip(results, _bind(kind, arrays, results, options), strict=True))
+
+
 def _abstract_eval(*types: Any, names: Names, results: Names, options: Options) -> list[Any]:
     by_name = dict(zip(names, types, strict=True))
 
@@ -135,7 +139,9 @@ def _blockwise_tangents(
     kind: str, results: Names, options: Options, arrays: Arrays, tangents: Arrays
 ) -> list[jax.Array]:
     def function(moving: Arrays) -> list[jax.Array]:
-        return _lowering.run(Call(_backends.BLOCKWISE[kind], results, options), arrays | moving)
+        call = Call(_backends.BLOCKWISE[kind], results, options)
+        found = _explicit_mesh.run(call, arrays | moving)
+        return vary([found[name] for name in results], varying_axes(arrays))
 
     return jax.jvp(function, ({name: arrays[name] for name in tangents},), (tangents,))[1]
 
@@ -204,13 +210,19 @@ def _drop_unused_gradients(used: list[bool], equation: Any) -> tuple[list[bool],
 def _define(kind: str) -> Primitive:
     primitive = Primitive(f"jaxflash_{kind}")
     primitive.multiple_results = True
-    primitive.def_impl(jax.jit(primitive.bind, static_argnames=("names", "results", "options")))
+    jitted = jax.jit(primitive.bind, static_argnames=("names", "results", "options"))
+
+    @primitive.def_impl
+    def evaluate(*values: jax.Array, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(*values, **parameters)
+
     primitive.def_abstract_eval(_abstract_eval)
     batching.primitive_batchers[primitive] = functools.partial(_batch, kind)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, kind)
     if kind != "forward":
         ad.primitive_transposes[primitive] = functools.partial(_transpose, kind)
-    _lowering.register(primitive, kind)
+    _lowering.register(primitive, kind, functools.partial(_bind_by_name, kind))
     return primitive
 
 

@@ -72,10 +72,10 @@ def run_shard(
 ) -> Arrays:
     """Computes a device's results from its `arrays`. `whole` has the shapes before the split."""
     local = dict(arrays)
-    first_query = local.pop("query_indices").reshape(-1)[0]
+    query_indices = local.pop("query_indices").reshape(-1)
     head_indices = local.pop("head_indices").reshape(-1)
-    if split.get("T"):
-        local |= _shifted(local, first_query, call.options)
+    if split.get("T") and query_indices.size != 0:
+        local |= _shifted(local, query_indices[0], call.options)
 
     # A device may hold several key heads and use only some. It then picks those.
     key_heads = arrays["key"].shape[-2]

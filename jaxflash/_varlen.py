@@ -1,5 +1,6 @@
 """`varlen_attention`: packed sequences as one batch entry with segment ids."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,10 +9,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash import _checks
-from jaxflash._arguments import prepare
+from jaxflash._arguments import arrange, check
 from jaxflash._attention import Implementation, Window, present
 from jaxflash._derivatives import attend
-from jaxflash._operands import needs_positions
+from jaxflash._operands import Arrays, Options, needs_positions
+
+# Up to here each token is compared with each offset: one kernel, where a cumulative sum is several.
+_FEW_SEQUENCES = 128
 
 
 def varlen_attention(
@@ -59,8 +63,7 @@ def varlen_attention(
             "cu_seqlens_q and cu_seqlens_k must both have shape [sequences + 1], "
             f"got {query_bounds.shape} and {key_bounds.shape}"
         )
-    return_residual = _checks.flag("return_residual", return_residual)
-    operands, options = prepare(
+    arrays, options = check(
         query,
         key,
         value,
@@ -76,11 +79,23 @@ def varlen_attention(
         deterministic_backward=deterministic_backward,
     )
     is_aligned = cu_seqlens_q is cu_seqlens_k and query.shape[0] == key.shape[0]
+    return_residual = _checks.flag("return_residual", return_residual)
+    bounds = {"query": query_bounds, "key": key_bounds}
+    return _varlen_attention(arrays, bounds, options, is_aligned, return_residual)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _varlen_attention(
+    arrays: Arrays, bounds: Arrays, options: Options, is_aligned: bool, return_residual: bool
+) -> Any:
+    operands = arrange(arrays)
+    totals = {side: arrays[side].shape[0] for side in bounds}
+    bounds = {side: jnp.clip(_checks.to_int32(bounds[side]), 0, totals[side]) for side in bounds}
     # Entry s + 1 moves sequence s's last query onto its last key. Padding gets the zero.
-    shifts = jnp.where(jnp.arange(query_bounds.size) > 0, key_bounds - query_bounds, 0)
-    for side, bounds, tokens in (("query", query_bounds, query), ("key", key_bounds, key)):
-        segments = _segment_ids(bounds, tokens.shape[0])
-        operands[f"{side}_segments"], operands[f"{side}_lengths"] = segments[None], bounds[-1:]
+    shifts = jnp.pad((bounds["key"] - bounds["query"])[1:], (1, 0))
+    for side, offsets in bounds.items():
+        segments = _segment_ids(offsets, totals[side])
+        operands[f"{side}_segments"], operands[f"{side}_lengths"] = segments[None], offsets[-1:]
         if needs_positions(operands, options) and not is_aligned:
             operands[f"{side}_shifts"] = shifts[segments + 1][None]
     return present(*attend(operands, options), False, return_residual)
@@ -98,12 +113,11 @@ def _packed(name: str, value: Any) -> jax.Array:
 
 def _bounds(name: str, value: Any, tokens: str, total: int) -> jax.Array:
     """Offsets that are known are checked. Traced ones are clamped to the array."""
-    with jax.ensure_compile_time_eval():
-        bounds = _checks.int32_array(name, value)
+    bounds = _checks.integer_array(name, value)
     if bounds.ndim != 1 or bounds.shape[0] == 0:
         raise ValueError(f"{name} must have shape [sequences + 1], got {bounds.shape}")
-    if not isinstance(bounds, jax.core.Tracer) and bounds.is_fully_addressable:
-        known = np.asarray(bounds)
+    if all(map(_is_known, jax.tree.leaves(value))):
+        known = np.asarray(value)
         if known[0] != 0 or np.any(known[1:] < known[:-1]):
             raise ValueError(
                 f"{name} must start at 0 and never fall, got {known}. "
@@ -111,11 +125,19 @@ def _bounds(name: str, value: Any, tokens: str, total: int) -> jax.Array:
             )
         if isinstance(total, int) and known[-1] > total:
             raise ValueError(f"{name} ends at {known[-1]}, but {tokens} has only {total} tokens")
-    return jnp.clip(bounds, 0, total)
+    return bounds
+
+
+def _is_known(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
 
 
 def _segment_ids(bounds: jax.Array, total: int) -> jax.Array:
     """Each token's sequence, or -1 for a token in none."""
-    starts = jnp.zeros(total + 1, jnp.int32).at[bounds].add(1)[:total]
-    ids = jnp.cumsum(starts, dtype=jnp.int32) - 1
+    if isinstance(bounds.size, int) and bounds.size <= _FEW_SEQUENCES:
+        tokens = jnp.arange(total, dtype=jnp.int32)
+        ids = jnp.sum(bounds[None, :] <= tokens[:, None], 1, jnp.int32) - 1
+    else:
+        starts = jnp.zeros(total + 1, jnp.int32).at[bounds].add(1)[:total]
+        ids = jnp.cumsum(starts, dtype=jnp.int32) - 1
     return jnp.where(ids < bounds.size - 1, ids, -1)
