@@ -120,10 +120,11 @@ __device__ __forceinline__ Real differentiate(BackwardStorage<Real>& shared,
   return scale_sum;
 }
 
-template <class Real, Side kRows>
+template <class Real, int kRun, Side kRows>
 __global__ void __launch_bounds__(kThreads, 2)
     backward_kernel(const __grid_constant__ BackwardParameters<Real, kRows> parameters) {
   using S = Share<Real>;
+  using Operand = Slab<Real, kRun>;
   constexpr bool kOwnsQueries = kRows == Side::kQueries;
   auto& shared = shared_storage<BackwardStorage<Real>>();
   const BackwardCall& call = parameters.call;
@@ -143,12 +144,12 @@ __global__ void __launch_bounds__(kThreads, 2)
       const Interval queries = kOwnsQueries ? walk.rows() : visit.columns;
       const Interval keys = kOwnsQueries ? visit.columns : walk.rows();
       const auto of_queries = [&](int half) {
-        return Slab<Real>(half == kQueryAndKey ? attention.query : call.output_cotangent, b, head,
-                          queries);
+        return Operand::of(half == kQueryAndKey ? attention.query : call.output_cotangent, b, head,
+                           queries);
       };
       const auto of_keys = [&](int half) {
-        return Slab<Real>(half == kQueryAndKey ? attention.key : attention.value, b, key_head,
-                          keys);
+        return Operand::of(half == kQueryAndKey ? attention.key : attention.value, b, key_head,
+                           keys);
       };
 
       // The loops over the halves stay rolled, to keep the kernel within the instruction cache.
@@ -163,9 +164,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
       if constexpr (kOwnsQueries) {
         if (!call.query_gradient.data) continue;
-        sum_over_columns<Real>({call.query_gradient, b, head, queries}, shared.scores[kQueryAndKey],
-                               of_keys(kQueryAndKey), shared.stages,
-                               [&](int, Real old, Real sum) { return old + scale * sum; });
+        sum_over_columns(Operand::of(call.query_gradient, b, head, queries),
+                         shared.scores[kQueryAndKey], of_keys(kQueryAndKey), shared.stages,
+                         [&](int, Real old, Real sum) { return old + scale * sum; });
       } else {
 #pragma unroll 1
         for (int half = 0; half < 2; ++half) {
@@ -173,13 +174,13 @@ __global__ void __launch_bounds__(kThreads, 2)
           const Real factor = half == kQueryAndKey      ? scale
                               : attention.dropout.seeds ? Real(attention.dropout.keep_factor)
                                                         : Real{1};
-          sum_over_columns<Real>({result, b, result_head, keys}, shared.scores[half],
-                                 of_queries(half), shared.stages,
-                                 [&](int, Real old, Real sum) { return old + factor * sum; });
+          sum_over_columns(Operand::of(result, b, result_head, keys), shared.scores[half],
+                           of_queries(half), shared.stages,
+                           [&](int, Real old, Real sum) { return old + factor * sum; });
         }
         if (!call.query_gradient.data) continue;
-        sum_over_rows<Real>({call.query_gradient, b, head, queries}, shared.scores[kQueryAndKey],
-                            of_keys(kQueryAndKey), shared.stages, scale);
+        sum_over_rows(Operand::of(call.query_gradient, b, head, queries),
+                      shared.scores[kQueryAndKey], of_keys(kQueryAndKey), shared.stages, scale);
       }
     }
   }
@@ -193,20 +194,21 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-template <class Real, Side kRows>
+template <class Real, int kRun, Side kRows>
 Status run_side(const BackwardCall& call, const Prepared& prepared, const Queue& queue) {
   const int heads = call.attention.shape.heads;
   const int result_heads = kRows == Side::kQueries ? heads : call.key_gradient.heads;
   const Grid<Real, kRows> grid(call.attention, result_heads, queue.device);
   const BackwardParameters<Real, kRows> parameters{
       call, prepared.plan, static_cast<const Real*>(prepared.delta), grid, heads / result_heads};
-  return launch(queue, backward_kernel<Real, kRows>, grid.blocks(), kThreads,
+  return launch(queue, backward_kernel<Real, kRun, kRows>, grid.blocks(), kThreads,
                 sizeof(BackwardStorage<Real>), parameters);
 }
 
 // The query's gradient is itself of the real type, so the call's accumulator is of no use here.
-template <class Real>
-Status run(const BackwardCall& call, const Prepared& prepared, const Queue& queue) {
+template <class Real, int kRun>
+Status run(Layout<Real, kRun>, const BackwardCall& call, const Prepared& prepared,
+           const Queue& queue) {
   for (const TokenArray& result : {call.query_gradient, call.key_gradient, call.value_gradient}) {
     JAXFLASH_TRY(clear<Real>(queue, call.attention.shape, result));
   }
@@ -216,10 +218,10 @@ Status run(const BackwardCall& call, const Prepared& prepared, const Queue& queu
     const bool is_fused = !call.deterministic && !call.scale_gradient;
     (is_fused ? by_queries : by_keys).query_gradient = {};
     by_queries.bias_gradient = {};
-    JAXFLASH_TRY((run_side<Real, Side::kKeys>(by_keys, prepared, queue)));
+    JAXFLASH_TRY((run_side<Real, kRun, Side::kKeys>(by_keys, prepared, queue)));
   }
   if (by_queries.query_gradient.data || by_queries.bias_gradient.data || call.scale_gradient) {
-    return run_side<Real, Side::kQueries>(by_queries, prepared, queue);
+    return run_side<Real, kRun, Side::kQueries>(by_queries, prepared, queue);
   }
   return {};
 }
@@ -227,8 +229,11 @@ Status run(const BackwardCall& call, const Prepared& prepared, const Queue& queu
 }  // namespace
 
 Status backward(const BackwardCall& call, const Prepared& prepared, const Queue& queue) {
-  return call.attention.dtype == DType::kFloat64 ? run<double>(call, prepared, queue)
-                                                 : run<float>(call, prepared, queue);
+  const Attention& attention = call.attention;
+  return with_layout(attention.dtype,
+                     {attention.query, attention.key, attention.value, call.output_cotangent,
+                      call.query_gradient, call.key_gradient, call.value_gradient},
+                     [&](auto layout) { return run(layout, call, prepared, queue); });
 }
 
 }  // namespace jaxflash::cuda::exact

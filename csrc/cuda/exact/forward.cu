@@ -82,10 +82,11 @@ struct OnlineSoftmax {
   }
 };
 
-template <class Real>
+template <class Real, int kRun>
 __global__ void __launch_bounds__(kThreads, 2)
     forward_kernel(const __grid_constant__ ForwardParameters<Real> parameters) {
   using S = Share<Real>;
+  using Operand = Slab<Real, kRun>;
   auto& shared = shared_storage<ForwardStorage<Real>>();
   const ForwardCall& call = parameters.call;
   const Attention& attention = call.attention;
@@ -101,8 +102,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   OnlineSoftmax<Real> softmax;
   Real lse = finish_row(softmax.maximum, softmax.sum, sink).lse;
   for (Visit visit = walk.first(head), next; !visit.columns.empty(); visit = next) {
-    dot_products<Real>(shared.scores, {attention.query, b, head, walk.rows()},
-                       {attention.key, b, key_head, visit.columns}, shared.stages);
+    dot_products(shared.scores, Operand::of(attention.query, b, head, walk.rows()),
+                 Operand::of(attention.key, b, key_head, visit.columns), shared.stages);
     __syncthreads();  // The dot products pass from the threads that made them to their rows'.
 
     Real old_factor = softmax.advance(shared.scores, {attention, span, b, head, query, visit},
@@ -121,31 +122,34 @@ __global__ void __launch_bounds__(kThreads, 2)
       shared.new_factors[S::row()] = new_factor;
     }
 
-    sum_over_columns<Real>({call.output, b, head, walk.rows()}, shared.scores,
-                           {attention.value, b, key_head, visit.columns}, shared.stages,
-                           [&](int row, Real old, Real sum) {
-                             return old * shared.old_factors[row] + sum * shared.new_factors[row];
-                           });
+    sum_over_columns(Operand::of(call.output, b, head, walk.rows()), shared.scores,
+                     Operand::of(attention.value, b, key_head, visit.columns), shared.stages,
+                     [&](int row, Real old, Real sum) {
+                       return old * shared.old_factors[row] + sum * shared.new_factors[row];
+                     });
   }
   if (call.lse && query < shape.queries && S::sharer() == 0) {
     static_cast<Real*>(call.lse)[shape.row_offset(b, head, query)] = lse;
   }
 }
 
-template <class Real>
-Status run(const ForwardCall& call, const Prepared& prepared, const Queue& queue) {
+template <class Real, int kRun>
+Status run(Layout<Real, kRun>, const ForwardCall& call, const Prepared& prepared,
+           const Queue& queue) {
   const Attention& attention = call.attention;
   const Grid<Real, kRows> grid(attention, attention.shape.heads, queue.device);
   JAXFLASH_TRY(clear<Real>(queue, attention.shape, call.output));
-  return launch(queue, forward_kernel<Real>, grid.blocks(), kThreads, sizeof(ForwardStorage<Real>),
-                ForwardParameters<Real>{call, prepared.plan, grid});
+  return launch(queue, forward_kernel<Real, kRun>, grid.blocks(), kThreads,
+                sizeof(ForwardStorage<Real>), ForwardParameters<Real>{call, prepared.plan, grid});
 }
 
 }  // namespace
 
 Status forward(const ForwardCall& call, const Prepared& prepared, const Queue& queue) {
-  return call.attention.dtype == DType::kFloat64 ? run<double>(call, prepared, queue)
-                                                 : run<float>(call, prepared, queue);
+  const Attention& attention = call.attention;
+  return with_layout(attention.dtype,
+                     {attention.query, attention.key, attention.value, call.output},
+                     [&](auto layout) { return run(layout, call, prepared, queue); });
 }
 
 }  // namespace jaxflash::cuda::exact

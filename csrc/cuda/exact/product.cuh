@@ -12,12 +12,14 @@ namespace jaxflash::cuda::exact {
 // A thread's place in the grid. A warp is 4 by 8, and lanes that differ in bit 0 share a row while
 // those that differ in bit 1 share a column: then a 16-byte load of either operand takes two passes
 // through shared memory rather than four.
-__device__ __forceinline__ int row_thread() {
-  return (threadIdx.x >> 1 & 1) | (threadIdx.x >> 3 & 2) | (threadIdx.x >> 6 << 2);
-}
-__device__ __forceinline__ int column_thread() {
-  return (threadIdx.x & 1) | (threadIdx.x >> 1 & 6) | (threadIdx.x >> 2 & 8);
-}
+struct Place {
+  int row;
+  int column;
+
+  __device__ __forceinline__ explicit Place(unsigned thread = fresh_thread_index())
+      : row((thread >> 1 & 1) | (thread >> 3 & 2) | (thread >> 6 << 2)),
+        column((thread & 1) | (thread >> 1 & 6) | (thread >> 2 & 8)) {}
+};
 
 // An operand in shared memory as `[term][index]`. Each of `kSharers` threads takes whole vectors of
 // indices in turn.
@@ -68,10 +70,11 @@ struct IndexMajor {
   }
 };
 
-// One step of `sums += left * right`. Terms are added in order, so a dot product has the same bits
-// whichever of its tokens is the row.
-template <class Real, int kHeight, int kWidth, class Left, class Right>
-__device__ __forceinline__ void multiply(Real (&sums)[kHeight][kWidth], Left left, Right right) {
+// One step of `sums += left * right`, which calls `meanwhile()` once its first loads are under way.
+// Terms are added in order, so a dot product has the same bits whichever of its tokens is the row.
+template <class Real, int kHeight, int kWidth, class Left, class Right, class Meanwhile>
+__device__ __forceinline__ void multiply(Real (&sums)[kHeight][kWidth], Left left, Right right,
+                                         Meanwhile meanwhile) {
   constexpr int kVector = Vector<Real>::kSize;
 #pragma unroll
   for (int term = 0; term < kDepth; term += kVector) {
@@ -79,6 +82,7 @@ __device__ __forceinline__ void multiply(Real (&sums)[kHeight][kWidth], Left lef
     Real rights[kVector][kWidth];
     left.read(term, lefts);
     right.read(term, rights);
+    if (term == 0) meanwhile();
 #pragma unroll
     for (int k = 0; k < kVector; ++k) {
 #pragma unroll
@@ -94,29 +98,37 @@ __device__ __forceinline__ void multiply(Real (&sums)[kHeight][kWidth], Left lef
 }
 
 // `scores[column][row] = columns[column] . rows[row]`. The caller synchronises before reading them.
-template <class Real>
+template <class Real, int kRun>
 __device__ __forceinline__ void dot_products(typename Tile<Real>::Scores& scores,
-                                             const Slab<Real>& rows, const Slab<Real>& columns,
+                                             const Slab<Real, kRun>& rows,
+                                             const Slab<Real, kRun>& columns,
                                              typename Tile<Real>::Stages& stages) {
   using T = Tile<Real>;
   using Columns = IndexMajor<Real, T::kDepthPitch, kColumnThreads>;
   using Rows = TermMajor<Real, T::kRowsPitch, kRowThreads>;
+  const Place place;
   Real sums[T::kEach][T::kEach] = {};
+  // The rows are transposed on the way. A warp takes eight features of four of them: whole sectors,
+  // and no bank twice.
+  Feed<Real, 1, T::kRows, kDepth, Along::kFeatures, 8> row_feed(rows.by_feature());
+  Feed<Real, kRun, T::kColumns, kDepth, Along::kFeatures> column_feed(columns);
   pipeline(
       stages, rows.width,
-      [&](typename T::Stage& to, int first) {
-        stage_transposed<T::kRows, kDepth>(to.features.rows, rows.from(0, first));
-        stage<T::kColumns, kDepth>(to.features.columns, columns.from(0, first));
+      [&](typename T::Stage& to) {
+        row_feed.start([&](int row, int term) { return &to.features.rows[term][row]; });
+        column_feed.start([&](int column, int term) { return &to.features.columns[column][term]; });
       },
-      [&](const typename T::Stage& from, int) {
-        multiply(sums, Columns{from.features.columns[0], column_thread()},
-                 Rows{from.features.rows, row_thread()});
+      [&](const typename T::Stage& from, int, auto meanwhile) {
+        multiply(sums, Columns{from.features.columns[0], place.column},
+                 Rows{from.features.rows, place.row}, meanwhile);
       });
 #pragma unroll
   for (int i = 0; i < T::kEach; ++i) {
 #pragma unroll
     for (int j = 0; j < T::kEach; ++j) {
-      scores.at[Columns::index(column_thread(), i)][Rows::index(row_thread(), j)] = sums[i][j];
+      // Adding zero moves each sum into the store's registers. Left there throughout the loop, it
+      // would share a register bank with its factor.
+      scores.at[Columns::index(place.column, i)][Rows::index(place.row, j)] = sums[i][j] + 0;
     }
   }
 }
@@ -131,75 +143,71 @@ struct Patch {
 
   Real sums[kHeight][kWidth] = {};
 
-  // Calls `visit(i, j, token, address)` for every `kStep`th sum that lies inside `result`.
-  template <int kStep, class Visit>
-  __device__ __forceinline__ static void each(const Slab<Real>& result, Visit visit) {
-    const int token = Weights::index(row_thread(), 0);
-    const Slab<Real> own = result.from(token, Tokens::index(column_thread(), 0));
+  // Calls `take(i, j, token, address)` for the first sum of each run that lies inside `result`.
+  template <int kRun, class Take>
+  __device__ __forceinline__ static void each(const Slab<Real, kRun>& result, Take take) {
+    const Place place;
+    const int token = Weights::index(place.row, 0);
+    const Slab<Real, kRun> own = result.from(token, Tokens::index(place.column, 0));
 #pragma unroll
     for (int i = 0; i < kHeight; ++i) {
 #pragma unroll
-      for (int j = 0; j < kWidth; j += kStep) {
-        const Slab<Real> rest = own.from(Weights::index(0, i), Tokens::index(0, j));
-        if (rest.tokens > 0 && rest.width > 0) visit(i, j, token + Weights::index(0, i), rest.data);
+      for (int j = 0; j < kWidth; j += kRun) {
+        const Slab<Real, kRun> rest = own.from(Weights::index(0, i), Tokens::index(0, j));
+        if (rest.tokens > 0 && rest.width > 0) take(i, j, token + Weights::index(0, i), rest.data);
       }
     }
   }
 
   // `result = combine(token, result, sum)`, where no other block writes. An element always falls to
   // the same thread, so this needs no barrier.
-  template <class Combine>
-  __device__ __forceinline__ void update(const Slab<Real>& result, Combine combine) const {
-    if (!result.is_aligned) {
-      return each<1>(result, [&](int i, int j, int token, Real* address) {
-        *address = combine(token, *address, sums[i][j]);
-      });
-    }
+  template <int kRun, class Combine>
+  __device__ __forceinline__ void update(const Slab<Real, kRun>& result, Combine combine) const {
+    using Run = Vector<Real, kRun>;
     // All the loads come first, so that their latency is paid once.
-    Vector<Real> old[kHeight][kWidth / kVector] = {};
-    each<kVector>(result, [&](int i, int j, int, Real* address) {
-      old[i][j / kVector] = *reinterpret_cast<const Vector<Real>*>(address);
+    Run old[kHeight][kWidth / kRun] = {};
+    each(result, [&](int i, int j, int, Real* address) {
+      old[i][j / kRun] = *reinterpret_cast<const Run*>(address);
     });
-    each<kVector>(result, [&](int i, int j, int token, Real* address) {
-      Vector<Real> vector = old[i][j / kVector];
+    each(result, [&](int i, int j, int token, Real* address) {
+      Run run = old[i][j / kRun];
 #pragma unroll
-      for (int e = 0; e < kVector; ++e) vector.at[e] = combine(token, vector.at[e], sums[i][j + e]);
-      *reinterpret_cast<Vector<Real>*>(address) = vector;
+      for (int e = 0; e < kRun; ++e) run.at[e] = combine(token, run.at[e], sums[i][j + e]);
+      *reinterpret_cast<Run*>(address) = run;
     });
   }
 
   // `result += factor * sum`, where other blocks add too.
-  __device__ __forceinline__ void contribute(const Slab<Real>& result, Real factor) const {
-    if (!result.is_aligned) {
-      return each<1>(result, [&](int i, int j, int, Real* address) {
-        atomicAdd(address, factor * sums[i][j]);
-      });
-    }
-    each<kVector>(result, [&](int i, int j, int, Real* address) {
-      Vector<Real> vector;
+  template <int kRun>
+  __device__ __forceinline__ void contribute(const Slab<Real, kRun>& result, Real factor) const {
+    each(result, [&](int i, int j, int, Real* address) {
+      Vector<Real, kRun> run;
 #pragma unroll
-      for (int e = 0; e < kVector; ++e) vector.at[e] = factor * sums[i][j + e];
-      add_atomically(address, vector);
+      for (int e = 0; e < kRun; ++e) run.at[e] = factor * sums[i][j + e];
+      add_atomically(address, run);
     });
   }
 };
 
-// Sums `tokens` under the weights that `weights_from(first)` gives for the tokens from `first` on,
-// a slice of the features at a time, and hands each to `finish(patch, first_feature)`.
-template <class Real, class WeightsFrom, class Finish>
-__device__ __forceinline__ void weighted_sums(WeightsFrom weights_from, const Slab<Real>& tokens,
+// Sums `tokens` under the weights that `weights_from(first, thread)` gives for the tokens from
+// `first` on, a slice of the features at a time, and hands each to `finish(patch, first_feature)`.
+template <class Real, int kRun, class WeightsFrom, class Finish>
+__device__ __forceinline__ void weighted_sums(WeightsFrom weights_from,
+                                              const Slab<Real, kRun>& tokens,
                                               typename Tile<Real>::Stages& stages, Finish finish) {
   using T = Tile<Real>;
-  using Weights = decltype(weights_from(0));
+  using Weights = decltype(weights_from(0, 0));
   const auto slice = [&]<class Slice>(Slice patch, int feature) {
+    const Place place;
+    Feed<Real, kRun, kDepth, Slice::kFeatures, Along::kTokens> feed(tokens.from(0, feature));
     pipeline(
         stages, tokens.tokens,
-        [&](typename T::Stage& to, int first) {
-          stage<kDepth, Slice::kFeatures>(to.tokens, tokens.from(first, feature));
+        [&](typename T::Stage& to) {
+          feed.start([&](int term, int index) { return &to.tokens[term][index]; });
         },
-        [&](const typename T::Stage& from, int first) {
-          multiply(patch.sums, weights_from(first),
-                   typename Slice::Tokens{from.tokens, column_thread()});
+        [&](const typename T::Stage& from, int first, auto meanwhile) {
+          multiply(patch.sums, weights_from(first, place.row),
+                   typename Slice::Tokens{from.tokens, place.column}, meanwhile);
         });
     finish(patch, feature);
   };
@@ -214,35 +222,37 @@ __device__ __forceinline__ void weighted_sums(WeightsFrom weights_from, const Sl
 }
 
 // `result[row] = combine(row, result[row], sum of weights[column][row] * columns[column])`.
-// The weights must be finite up to the end of the last step.
-template <class Real, class Combine>
-__device__ __forceinline__ void sum_over_columns(const Slab<Real>& result,
+// The weights must be finite up to the end of the last step. The product's first barrier publishes
+// them, and whatever `combine` reads.
+template <class Real, int kRun, class Combine>
+__device__ __forceinline__ void sum_over_columns(const Slab<Real, kRun>& result,
                                                  const typename Tile<Real>::Scores& weights,
-                                                 const Slab<Real>& columns,
+                                                 const Slab<Real, kRun>& columns,
                                                  typename Tile<Real>::Stages& stages,
                                                  Combine combine) {
   using Weights = TermMajor<Real, Tile<Real>::kRowsPitch, kRowThreads>;
   weighted_sums(
-      [&](int first) { return Weights{&weights.at[first], row_thread()}; }, columns, stages,
+      [&](int first, int thread) { return Weights{&weights.at[first], thread}; }, columns, stages,
       [&](const auto& patch, int feature) { patch.update(result.from(0, feature), combine); });
 }
 
 // `result[column] += factor * sum of weights[column][row] * rows[row]`, atomically.
-template <class Real>
-__device__ __forceinline__ void sum_over_rows(const Slab<Real>& result,
+template <class Real, int kRun>
+__device__ __forceinline__ void sum_over_rows(const Slab<Real, kRun>& result,
                                               const typename Tile<Real>::Scores& weights,
-                                              const Slab<Real>& rows,
+                                              const Slab<Real, kRun>& rows,
                                               typename Tile<Real>::Stages& stages, Real factor) {
   using T = Tile<Real>;
   using Weights = IndexMajor<Real, T::kRowsPitch, kRowThreads>;
   static_assert(T::kColumns % T::kRows == 0);
 #pragma unroll 1
   for (int column = 0; column < result.tokens; column += T::kRows) {
-    weighted_sums([&](int first) { return Weights{&weights.at[column][first], row_thread()}; },
-                  rows, stages,
-                  [&](const auto& patch, int feature) {
-                    patch.contribute(result.from(column, feature), factor);
-                  });
+    weighted_sums(
+        [&](int first, int thread) { return Weights{&weights.at[column][first], thread}; }, rows,
+        stages,
+        [&](const auto& patch, int feature) {
+          patch.contribute(result.from(column, feature), factor);
+        });
   }
 }
 

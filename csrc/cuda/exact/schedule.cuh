@@ -96,10 +96,13 @@ class Walk {
   __device__ __forceinline__ Visit seek(int head, int begin) const {
     for (; columns_.contains(begin); begin += kStep) {
       const Interval columns{begin, smaller(begin + T::kColumns, columns_.end)};
+      const Interval queries = kRows == Side::kQueries ? rows_ : columns;
+      const Interval keys = kRows == Side::kQueries ? columns : rows_;
+      if (mask_.queries.segments &&
+          !(plan_.segment_coverage(mask_, b_, queries, keys) & kSomeVisible))
+        continue;
       if (!mask_.array.data) return {columns};
-      const int coverage = kRows == Side::kQueries
-                               ? plan_.coverage(mask_.array, b_, head, rows_, columns)
-                               : plan_.coverage(mask_.array, b_, head, columns, rows_);
+      const int coverage = plan_.coverage(mask_.array, b_, head, queries, keys);
       if (coverage & kSomeVisible) return {columns, (coverage & kSomeHidden) != 0};
     }
     return {};

@@ -6,68 +6,63 @@
 
 namespace jaxflash::cuda::exact {
 
-// Starts to copy the slab's first `kTokens` by `kFeatures` into `to[token][feature]`.
-template <int kTokens, int kFeatures, class Real, int kPitch>
-__device__ __forceinline__ void stage(Real (*to)[kPitch], const Slab<Real>& slab) {
-  if (slab.is_aligned) {
-    constexpr int kAcross = kFeatures / Vector<Real>::kSize;
-    constexpr int kDown = kThreads / kAcross;
-    static_assert(kTokens % kDown == 0);
-    const int token = threadIdx.x / kAcross;
-    const int feature = threadIdx.x % kAcross * Vector<Real>::kSize;
-    const Slab<Real> own = slab.from(token, feature);
+// Which way a product moves through an operand from one step to the next.
+enum class Along { kTokens, kFeatures };
+
+// A thread's part in copying a slab, `kTokens` by `kFeatures` at a step. It takes `kRun` features
+// at once, and `kAcross` threads share a token.
+template <class Real, int kRun, int kTokens, int kFeatures, Along kAlong,
+          int kAcross = kFeatures / kRun>
+class Feed {
+ public:
+  __device__ __forceinline__ explicit Feed(const Slab<Real, kRun>& slab)
+      : thread_(fresh_thread_index()), rest_(slab.from(token(), feature())) {}
+
+  // Starts this step's copies, each to `target(token, feature)`, and moves on to the next step.
+  template <class Target>
+  __device__ __forceinline__ void start(Target target) {
 #pragma unroll
     for (int down = 0; down < kTokens; down += kDown) {
-      start_copy<16>(&to[token + down][feature], own.data + down * own.stride,
-                     down < own.tokens && own.width > 0);
-    }
-  } else {
-#pragma unroll 1
-    for (unsigned index = threadIdx.x; index < kTokens * kFeatures; index += kThreads) {
-      const int token = index / kFeatures;
-      const int feature = index % kFeatures;
-      start_copy<sizeof(Real)>(&to[token][feature], slab.from(token, feature).data,
-                               token < slab.tokens && feature < slab.width);
-    }
-  }
-}
-
-// The same into `to[feature][token]`.
-template <int kTokens, int kFeatures, class Real, int kPitch>
-__device__ __forceinline__ void stage_transposed(Real (*to)[kPitch], const Slab<Real>& slab) {
-  // A warp takes eight features of four tokens: whole sectors, and no bank twice.
-  constexpr int kAcross = 8;
-  constexpr int kDown = kThreads / kAcross;
-  static_assert(kTokens % kDown == 0 && kFeatures % kAcross == 0);
-  const int token = threadIdx.x / kAcross;
-  const int feature = threadIdx.x % kAcross;
-  const Slab<Real> own = slab.from(token, feature);
 #pragma unroll
-  for (int down = 0; down < kTokens; down += kDown) {
-#pragma unroll
-    for (int across = 0; across < kFeatures; across += kAcross) {
-      start_copy<sizeof(Real)>(&to[feature + across][token + down],
-                               own.data + down * own.stride + across,
-                               down < own.tokens && across < own.width);
+      for (int across = 0; across < kFeatures; across += kAcross * kRun) {
+        start_copy<kRun * sizeof(Real)>(target(token() + down, feature() + across),
+                                        rest_.data + down * rest_.stride + across,
+                                        down < rest_.tokens && across < rest_.width);
+      }
     }
+    rest_ = kAlong == Along::kTokens ? rest_.from(kTokens, 0) : rest_.from(0, kFeatures);
   }
-}
 
-// Runs a product whose sums have `terms` terms. `fill(stage, first)` starts the copies of the step
-// that begins at term `first`, and `use(stage, first)` computes it. Before either, it synchronises
-// the block.
+ private:
+  static constexpr int kDown = kThreads / kAcross;
+  static_assert(kTokens % kDown == 0 && kFeatures % (kAcross * kRun) == 0);
+
+  __device__ __forceinline__ int token() const { return thread_ / kAcross; }
+  __device__ __forceinline__ int feature() const { return thread_ % kAcross * kRun; }
+
+  unsigned thread_;
+  Slab<Real, kRun> rest_;
+};
+
+// Runs a product whose sums have `terms` terms. `fill(stage)` starts the copies of the next step.
+// `use(stage, first, fill_other)` computes the step that begins at term `first`, and calls
+// `fill_other()` on the way. After the last step that copies only zeros, but it keeps the loop free
+// of branches, so that the compiler can spread the copies among the arithmetic.
 template <class Stage, class Fill, class Use>
 __device__ __forceinline__ void pipeline(Stage (&stages)[2], int terms, Fill fill, Use use) {
-  int filling = 0;
+  __syncthreads();  // Every thread has left the last product's stages.
+  fill(stages[0]);
+  int full = 0;
+  int first = 0;
 #pragma unroll 1
-  for (int first = -kDepth; first < terms; first += kDepth, filling ^= 1) {
+  do {
     finish_copies();
-    // One stage is now full, and every thread has left the other. The first time round, this
-    // protects the last product's stages, and publishes scores that were just written.
-    __syncthreads();
-    if (first + kDepth < terms) fill(stages[filling], first + kDepth);
-    if (first >= 0) use(stages[filling ^ 1], first);
-  }
+    __syncthreads();  // One stage is full, and every thread has left the other.
+    use(stages[full], first, [&] { fill(stages[full ^ 1]); });
+    full ^= 1;
+    first += kDepth;
+  } while (first < terms);
+  finish_copies();
 }
 
 }  // namespace jaxflash::cuda::exact

@@ -5,6 +5,8 @@
 // memory, and each tile's contribution is added to the result where that lies.
 #pragma once
 
+#include <initializer_list>
+
 #include "core/mask.h"
 #include "core/tensor.h"
 
@@ -21,10 +23,10 @@ inline constexpr int kRowThreads = kThreads / kColumnThreads;
 // How many terms of its sums a product takes between barriers.
 inline constexpr int kDepth = 16;
 
-// What one instruction can move.
-template <class Real>
-struct alignas(16) Vector {
-  static constexpr int kSize = 16 / sizeof(Real);
+// What one instruction moves: by default, the most that it can.
+template <class Real, int kCount = 16 / sizeof(Real)>
+struct alignas(kCount * sizeof(Real)) Vector {
+  static constexpr int kSize = kCount;
   Real at[kSize];
 };
 
@@ -57,30 +59,45 @@ struct Tile {
 };
 
 // Consecutive tokens of one head. Whatever lies outside reads as zero and is never written.
-template <class Real>
+// A token is a whole number of aligned runs of `kRun` features.
+template <class Real, int kRun>
 struct Slab {
   Real* data;
   int64_t stride;
   int tokens;
   int width;
-  bool is_aligned;  // whether every token is a whole number of aligned vectors
 
-  JAXFLASH_INLINE Slab(const TokenArray& array, int b, int head, Interval range)
-      : data(array.at<Real>(b, range.begin, head)),
-        stride(array.token_stride()),
-        tokens(range.end - range.begin),
-        width(array.width),
-        is_aligned(array.width % Vector<Real>::kSize == 0 &&
-                   reinterpret_cast<uintptr_t>(array.data) % sizeof(Vector<Real>) == 0) {}
+  JAXFLASH_INLINE static Slab of(const TokenArray& array, int b, int head, Interval range) {
+    return {array.at<Real>(b, range.begin, head), array.token_stride(), range.end - range.begin,
+            array.width};
+  }
+
+  // A run may always be split.
+  JAXFLASH_INLINE Slab<Real, 1> by_feature() const { return {data, stride, tokens, width}; }
 
   // The part from this token and this feature on.
   JAXFLASH_INLINE Slab from(int token, int feature) const {
-    Slab rest = *this;
-    rest.data += token * stride + feature;
-    rest.tokens -= token;
-    rest.width -= feature;
-    return rest;
+    return {data + (token * stride + feature), stride, tokens - token, width - feature};
   }
 };
+
+template <class Real, int kRun>
+struct Layout {};
+
+// Calls `take(layout)` with the type of `arrays` and the run that suits them all: a whole vector,
+// or else one feature.
+template <class Take>
+auto with_layout(DType dtype, std::initializer_list<TokenArray> arrays, Take take) {
+  constexpr int kBytes = sizeof(Vector<float>);
+  bool is_aligned = true;
+  for (const TokenArray& array : arrays) {
+    is_aligned &= array.width * size_of(dtype) % kBytes == 0 &&
+                  reinterpret_cast<uintptr_t>(array.data) % kBytes == 0;
+  }
+  if (dtype == DType::kFloat64) {
+    return is_aligned ? take(Layout<double, Vector<double>::kSize>{}) : take(Layout<double, 1>{});
+  }
+  return is_aligned ? take(Layout<float, Vector<float>::kSize>{}) : take(Layout<float, 1>{});
+}
 
 }  // namespace jaxflash::cuda::exact
