@@ -1,0 +1,103 @@
+"""Checks results against dense float32 attention in NumPy, cheaply enough for any length.
+
+It samples one key head of one batch entry, and some rows. The cotangent is zero on the other
+rows, so that the sampled ones decide the key's and the value's gradients in full.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxflash
+from benchmarks.cases import DROPOUT_SEED, Arrays, Case
+
+RESULTS = ("output", "dq", "dk", "dv")
+# On the norm of the error over the norm of the result: about three times what rounding explains.
+LIMITS = {"bfloat16": 1e-2, "float32": 1e-5}
+
+
+def _sampled(case: Case) -> tuple[slice, slice]:
+    """Of the batch or the key heads, and of the query heads."""
+    if case.accuracy:
+        return slice(None), slice(None)
+    if case.dropout_rate:  # whose pattern is cheap to learn for the first alone
+        return slice(1), slice(case.group)
+    return slice(-1, None), slice(-case.group, None)
+
+
+def sample(case: Case, inputs: Arrays, output: Any, query: Any, key: Any, value: Any) -> Arrays:
+    """The checked part of four arrays, as `[B,heads,tokens,size]`, and of the options."""
+    one, heads = _sampled(case)
+    rows = case.checked_rows()
+    tokens = [x[one, :, heads][:, rows] for x in (output, query)]
+    tokens += [x[one, :, one] for x in (key, value)]
+    parts: Arrays = {"tokens": [x.transpose(0, 2, 1, 3).astype("float32") for x in tokens]}
+    if case.bias:
+        parts["bias"] = inputs["bias"][:, heads][:, :, rows].astype("float32")
+    for name in ("alibi_slopes", "sinks"):
+        if name in inputs:
+            parts[name] = inputs[name][heads, None, None]
+    return parts
+
+
+def expected_results(case: Case, parts: Arrays) -> list[np.ndarray]:
+    """The samples of `RESULTS`, from those of the cotangent, the query, the key and the value."""
+    do, q, k, v = parts["tokens"]
+    k, v = (np.repeat(x, case.group, axis=1) for x in (k, v))
+    rows, columns = case.checked_rows()[:, None], np.arange(case.length, dtype=np.int32)
+    first, last = (bound[rows] for bound in case.key_intervals())
+
+    scale = case.head_size**-0.5
+    x, slope = scale * q @ k.mT, scale
+    if case.softcap:
+        tanh = np.tanh(x / case.softcap)
+        x, slope = case.softcap * tanh, scale * (1 - tanh**2)
+    if case.bias:
+        x += parts["bias"]
+    if case.alibi:
+        x -= parts["alibi_slopes"] * np.abs(rows - columns).astype(np.float32)
+    p = np.exp(x, out=np.zeros_like(x), where=(first <= columns) & (columns <= last))
+    p /= p.sum(axis=-1, keepdims=True) + np.exp(parts.get("sinks", np.float32(-np.inf)))
+    kept = p * _dropout_keeps(case) / (1 - case.dropout_rate) if case.dropout_rate else p
+
+    output = kept @ v
+    ds = slope * (kept * (do @ v.mT) - p * (output * do).sum(axis=-1, keepdims=True))
+    dk, dv = (
+        x.reshape(len(x), -1, case.group, *x.shape[2:]).sum(axis=2)
+        for x in (ds.mT @ q, kept.mT @ do)
+    )
+    return [output, ds @ k, dk, dv]
+
+
+def _dropout_keeps(case: Case) -> np.ndarray:
+    """The checked rows' pattern, read off the CPU kernel's value gradient for one-hot rows."""
+    rows = case.checked_rows()
+    zeros = np.zeros((1, case.length, case.group, len(rows)), np.float32)
+    one_hot = zeros.copy()
+    one_hot[0, rows, :, np.arange(len(rows))] = 1
+
+    @jax.jit
+    def value_gradient(zeros: Any, cotangent: Any) -> Any:
+        def attend(value: Any) -> Any:
+            return jaxflash.dot_product_attention(
+                zeros[..., :1],
+                zeros[..., :1],
+                value,
+                is_causal=case.is_causal,
+                dropout_rate=case.dropout_rate,
+                dropout_key=jax.random.key(DROPOUT_SEED),
+            )
+
+        return jax.vjp(attend, zeros)[1](cotangent)[0]
+
+    gradient = value_gradient(*jax.device_put((zeros, one_hot), jax.devices("cpu")[0]))
+    return np.asarray(gradient).transpose(0, 2, 3, 1) != 0
+
+
+def relative_errors(actual: Sequence[Any], expected: Sequence[Any]) -> dict[str, float]:
+    return {
+        name: float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+        for name, got, wanted in zip(RESULTS, actual, expected, strict=False)
+    }

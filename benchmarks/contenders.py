@@ -1,0 +1,135 @@
+"""How to call jaxflash and each peer. The package itself never calls a peer."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxflash
+from benchmarks.cases import Arrays, Case
+
+OURS = "jaxflash"
+PLAIN = "plain"  # jaxflash without the case's options
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    attend: Callable[[Case, Arrays, Any, Any, Any], Any]
+    takes: Callable[[Case, str], bool]  # a case, on a platform
+    package: str = "jax"
+    is_torch: bool = False
+    modes: tuple[str, ...] = ("forward", "training")
+
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+
+def _jaxflash(case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    names = ("bias", "mask", "segment_ids", "alibi_slopes", "sinks", "dropout_key")
+    return jaxflash.dot_product_attention(
+        *tokens,
+        is_causal=case.is_causal,
+        local_window_size=None if case.window is None else (case.window, 0),
+        softcap=case.softcap,
+        dropout_rate=case.dropout_rate,
+        deterministic_backward=case.deterministic_backward,
+        **{name: arrays[name] for name in names if name in arrays},
+    )
+
+
+def _plain(case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    return _jaxflash(case.without_options(), {}, *tokens)
+
+
+def _jax_nn(implementation: Any, case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    return jax.nn.dot_product_attention(
+        *tokens,
+        bias=arrays.get("bias"),
+        mask=arrays.get("mask", arrays.get("document_mask")),
+        is_causal=case.is_causal,
+        local_window_size=None if case.window is None else (case.window, 0),
+        implementation=implementation,
+    )
+
+
+def _jax_nn_exact(case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return _jax_nn("xla", case, arrays, *tokens)
+
+
+def _fa3_jax(case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    from flash_attn3_jax import flash_mha, flash_mha_varlen
+
+    if not case.documents:
+        window = (-1, -1) if case.window is None else (case.window, 0)
+        return flash_mha(*tokens, is_causal=case.is_causal, window_size=window)
+    output = flash_mha_varlen(
+        *(array.reshape(-1, *array.shape[2:]) for array in tokens),
+        jax.numpy.asarray(np.cumsum((0, *case.documents * case.batch)), "int32"),
+        max_seqlen_q=max(case.documents),
+        max_seqlen_k=max(case.documents),
+        is_causal=case.is_causal,
+    )
+    return output.reshape(tokens[0].shape)
+
+
+def _fa3(case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    from fa3_fwd_interface import flash_attn_func
+
+    window = (-1, -1) if case.window is None else (case.window, 0)
+    return flash_attn_func(*tokens, causal=case.is_causal, window_size=window)
+
+
+def _torch_flash(case: Case, arrays: Arrays, *tokens: Any) -> Any:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return scaled_dot_product_attention(
+            *(array.transpose(1, 2) for array in tokens),
+            is_causal=case.is_causal,
+            enable_gqa=case.group > 1,
+        ).transpose(1, 2)
+
+
+def _on_tensor_cores(case: Case, platform: str) -> bool:
+    return platform == "gpu" and case.dtype != "float32" and case == case.without_options()
+
+
+def _fa3_takes(case: Case, platform: str) -> bool:
+    return _on_tensor_cores(case, platform) and not (case.documents or case.mask or case.bias)
+
+
+def _cudnn_takes(case: Case, platform: str) -> bool:
+    return _on_tensor_cores(case, platform) and case.head_size == case.value_size  # as jax.nn asks
+
+
+def _fa2_takes(case: Case, platform: str) -> bool:
+    return _fa3_takes(case, platform) and _cudnn_takes(case, platform) and case.window is None
+
+
+def _fa3_jax_takes(case: Case, platform: str) -> bool:
+    return _on_tensor_cores(case, platform) and case.head_size == 128 and not case.mask | case.bias
+
+
+JAXFLASH = Contender(OURS, _jaxflash, lambda case, platform: True)
+PEERS = (
+    Contender(PLAIN, _plain, lambda case, platform: case != case.without_options()),
+    Contender("cuDNN", partial(_jax_nn, "cudnn"), _cudnn_takes),
+    Contender("FA2", _torch_flash, _fa2_takes, "torch", is_torch=True),
+    Contender("FA3", _fa3, _fa3_takes, "fa3_fwd", is_torch=True, modes=("forward",)),
+    Contender("FA3-JAX", _fa3_jax, _fa3_jax_takes, "flash_attn3_jax"),
+    Contender("jax.nn", _jax_nn_exact, lambda case, platform: case.dtype == "float32"),
+    Contender(
+        "PyTorch",
+        _torch_flash,
+        lambda case, platform: platform == "cpu" and case.dtype == "float32",
+        "torch",
+        is_torch=True,
+    ),
+)
