@@ -3,11 +3,18 @@
 from jaxflash._attention import dot_product_attention
 from jaxflash._backends import describe_backend
 from jaxflash._derivatives import checkpoint_policy
+from jaxflash._merge import merge_attention
+from jaxflash._ring import ring_attention
 from jaxflash._varlen import varlen_attention
+from jaxflash._zigzag import from_zigzag, to_zigzag
 
 __all__ = [
     "checkpoint_policy",
     "describe_backend",
     "dot_product_attention",
+    "from_zigzag",
+    "merge_attention",
+    "ring_attention",
+    "to_zigzag",
     "varlen_attention",
 ]
