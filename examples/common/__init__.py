@@ -1,0 +1,1 @@
+"""The model, the text and the training loop that the examples share."""
