@@ -39,13 +39,13 @@ def installed_gpus() -> list[int]:
     return found
 
 
-def driver_release() -> int | None:
-    """The latest major release of CUDA that the driver runs, if there is a driver."""
-    if (driver := _driver()) is None:
-        return None
+def jax_requirement() -> str:
+    """The JAX that uses this machine's GPUs, if the kernels can run on any of them."""
+    if (driver := _driver()) is None or not choose(""):
+        return "jax"
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000
+    return "jax[cuda13]" if version.value >= 13000 else "jax[cuda12]"
 
 
 def _driver() -> ctypes.CDLL | None:
