@@ -9,6 +9,13 @@
 #define JAXFLASH_INLINE inline __attribute__((always_inline))
 #endif
 
+// Before a loop whose unrolling would only cost registers on the device.
+#ifdef __CUDA_ARCH__
+#define JAXFLASH_ROLLED _Pragma("unroll 1")
+#else
+#define JAXFLASH_ROLLED
+#endif
+
 namespace jaxflash {
 
 template <class T>

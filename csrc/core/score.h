@@ -11,6 +11,12 @@
 
 namespace jaxflash {
 
+// Whether a kernel may take maxima and hide keys first, and multiply by `factor` afterwards.
+template <class Real>
+JAXFLASH_INLINE bool can_defer(Real factor) {
+  return factor > Real{1e-30f} && factor < Real{1e30f};
+}
+
 // The arrays are optional and, but for the bias, of the call's real type.
 struct Score {
   double scale = 1;
@@ -26,9 +32,9 @@ struct Score {
     return scales ? static_cast<const Real*>(scales)[b] : static_cast<Real>(scale);
   }
 
-  // Whether logits are the dot products times one positive constant.
+  // Whether logits are the dot products times one constant that can wait for the exponential.
   JAXFLASH_INLINE bool is_plain() const {
-    return !scales && scale > 0 && softcap == 0 && !bias.data && !alibi_slopes;
+    return !scales && can_defer(scale) && softcap == 0 && !bias.data && !alibi_slopes;
   }
 };
 

@@ -62,6 +62,7 @@ struct PairArray {
   int keys = 1;
   int batch_repeat = 1;
 
+  JAXFLASH_INLINE int64_t size() const { return int64_t{batch} * heads * queries * keys; }
   JAXFLASH_INLINE int key_stride() const { return keys > 1 ? 1 : 0; }
   JAXFLASH_INLINE int query_stride() const { return queries > 1 ? keys : 0; }
 

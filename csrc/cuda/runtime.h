@@ -12,7 +12,6 @@ struct Device {
   int architecture = 0;  // 90 for compute capability 9.0
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block can have
-  int l2_bytes = 0;
 };
 
 // Where a call's kernels go.

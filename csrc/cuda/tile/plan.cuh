@@ -11,8 +11,23 @@ struct alignas(16) SegmentSpan {
   int has_holes;     // whether other segments lie in between
 };
 
-// A mask array is summarised in squares of this side.
+// Segment ids are summarised in runs of this length, and a mask array in squares of this side.
 inline constexpr int kMaskGranule = 64;
+
+struct alignas(8) IdRange {
+  int32_t lowest;
+  int32_t highest;
+};
+
+// The granule that holds `index`, or the last of `count`.
+JAXFLASH_INLINE int granule_of(int index, int count) {
+  return smaller(index / kMaskGranule, count - 1);
+}
+
+inline int64_t granule_count(const PairArray& array) {
+  return int64_t{array.batch} * array.heads * ceil_div(array.queries, kMaskGranule) *
+         ceil_div(array.keys, kMaskGranule);
+}
 
 // Bits: a tile with only the first is full, one without it is empty.
 enum Coverage : uint8_t { kSomeVisible = 1, kSomeHidden = 2 };
@@ -23,9 +38,11 @@ struct RowSpan {
 };
 
 struct Plan {
-  const SegmentSpan* query_spans = nullptr;  // [B,T], with segment ids
-  const SegmentSpan* key_spans = nullptr;    // [B,S], with segment ids, in the backward pass
-  const uint8_t* granules = nullptr;         // Coverage [planes, query granules, key granules]
+  SegmentSpan* query_spans = nullptr;  // [B,T], with segment ids
+  SegmentSpan* key_spans = nullptr;    // [B,S], with segment ids, in the backward pass
+  IdRange* query_ids = nullptr;  // [B, query granules], with segment ids
+  IdRange* key_ids = nullptr;  // [B, key granules], with segment ids
+  uint8_t* granules = nullptr;         // Coverage [planes, query granules, key granules]
 
   // Every rule but the mask array, for any `row >= 0`.
   template <Side kRows>
@@ -44,14 +61,35 @@ struct Plan {
     const int height = ceil_div(array.queries, kMaskGranule);
     const int width = ceil_div(array.keys, kMaskGranule);
     const uint8_t* plane = granules + array.plane_index(b, head) * height * width;
-    const auto granule = [](int index, int count) {
-      return smaller(index / kMaskGranule, count - 1);
-    };
     int found = 0;
-    for (int y = granule(queries.begin, height); y <= granule(queries.end - 1, height); ++y) {
-      for (int x = granule(keys.begin, width); x <= granule(keys.end - 1, width); ++x) {
+    JAXFLASH_ROLLED
+    for (int y = granule_of(queries.begin, height); y <= granule_of(queries.end - 1, height); ++y) {
+      JAXFLASH_ROLLED
+      for (int x = granule_of(keys.begin, width); x <= granule_of(keys.end - 1, width); ++x) {
         found |= plane[int64_t{y} * width + x];
       }
+    }
+    return found;
+  }
+
+  // What segment ids do to a tile, likewise.
+  JAXFLASH_INLINE int segment_coverage(const Mask& mask, int b, Interval queries,
+                                       Interval keys) const {
+    const IdRange x = id_range(query_ids, mask.queries.count, b, queries);
+    const IdRange y = id_range(key_ids, mask.keys.count, b, keys);
+    if (larger(larger(x.lowest, y.lowest), 0) > smaller(x.highest, y.highest)) return kSomeHidden;
+    const bool one_segment = x.lowest == x.highest && y.lowest == y.highest;
+    return one_segment ? kSomeVisible : kSomeVisible | kSomeHidden;
+  }
+
+ private:
+  JAXFLASH_INLINE static IdRange id_range(const IdRange* ranges, int tokens, int b, Interval run) {
+    const int count = ceil_div(tokens, kMaskGranule);
+    IdRange found{INT32_MAX, INT32_MIN};
+    JAXFLASH_ROLLED
+    for (int i = granule_of(run.begin, count); i <= granule_of(run.end - 1, count); ++i) {
+      const IdRange range = ranges[int64_t{b} * count + i];
+      found = {smaller(found.lowest, range.lowest), larger(found.highest, range.highest)};
     }
     return found;
   }

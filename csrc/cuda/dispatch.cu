@@ -1,0 +1,118 @@
+#include "cuda/dispatch.h"
+
+#include <cstdlib>
+#include <initializer_list>
+
+#include "cuda/empty.h"
+#include "cuda/exact/exact.h"
+#include "cuda/prepare.h"
+#include "cuda/sm90/sm90.h"
+
+namespace jaxflash::cuda {
+namespace {
+
+constexpr int kLargestHead = 256;
+
+Status find_current(Device& device) {
+  JAXFLASH_TRY(check(cudaGetDevice(&device.ordinal), "finding the GPU"));
+  const auto read = [&](cudaDeviceAttr attribute, int& value) {
+    return check(cudaDeviceGetAttribute(&value, attribute, device.ordinal), "querying the GPU");
+  };
+  int major = 0;
+  int minor = 0;
+  JAXFLASH_TRY(read(cudaDevAttrComputeCapabilityMajor, major));
+  JAXFLASH_TRY(read(cudaDevAttrComputeCapabilityMinor, minor));
+  device.architecture = 10 * major + minor;
+  JAXFLASH_TRY(read(cudaDevAttrMultiProcessorCount, device.multiprocessors));
+  return read(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.shared_bytes);
+}
+
+// Machine code runs on its own compute capability, and on later ones of the same major version.
+bool is_compiled_for(int architecture) {
+  char* end = nullptr;
+  for (const char* word = JAXFLASH_CUDA_ARCHS; *word; word = end) {
+    const long compiled = std::strtol(word, &end, 10);
+    if (compiled / 10 == architecture / 10 && compiled <= architecture) return true;
+    if (end == word) break;
+  }
+  return false;
+}
+
+bool uses_tensor_cores(const Attention& attention) { return size_of(attention.dtype) == 2; }
+
+Status check_device(const Attention& attention, const Device& device) {
+  const int found = device.architecture;
+  if (found < 80 || (uses_tensor_cores(attention) && found != 90)) {
+    return unsupported("this GPU has compute capability ", found / 10, ".", found % 10,
+                       ", but the kernels need 9.0 (Hopper) for bfloat16 and float16, and 8.0 or "
+                       "later for float32 and float64. Pass implementation=\"xla\".");
+  }
+  if (is_compiled_for(found)) return {};
+  return unsupported("this build has kernels for compute capabilities " JAXFLASH_CUDA_ARCHS
+                     ", not this GPU's. In the jaxflash source folder, run: JAXFLASH_CUDA_ARCHS=",
+                     found, " pip install .");
+}
+
+Status check_head_sizes(const Attention& attention) {
+  const int multiple = uses_tensor_cores(attention) ? 8 : 1;
+  for (const int size : {attention.shape.head_size, attention.shape.value_size}) {
+    if (size < 1 || size > kLargestHead || size % multiple != 0) {
+      return invalid_argument("on a GPU, head sizes of this dtype must be multiples of ", multiple,
+                              " from ", multiple, " to ", kLargestHead, ", but got ", size);
+    }
+  }
+  return {};
+}
+
+// XLA aligns its own buffers, but one that came through DLPack may start anywhere.
+Status check_alignment(const Attention& attention, std::initializer_list<const void*> others) {
+  const std::initializer_list<const void*> shared{attention.query.data, attention.key.data,
+                                                  attention.value.data, attention.score.bias.data,
+                                                  attention.mask.array.data};
+  for (const auto& arrays : {shared, others}) {
+    for (const void* data : arrays) {
+      if (reinterpret_cast<uintptr_t>(data) % 16 != 0) {
+        return invalid_argument("arrays on a GPU must start on a 16-byte boundary; pass a copy");
+      }
+    }
+  }
+  return {};
+}
+
+template <class Call>
+using Kernels = Status (*)(const Call&, const Prepared&, const Queue&);
+
+template <class Call>
+Status run(const Call& call, Stream stream, Kernels<Call> exact, Kernels<Call> hopper) {
+  Queue queue{.stream = stream};
+  JAXFLASH_TRY(find_current(queue.device));
+  JAXFLASH_TRY(check_device(call.attention, queue.device));
+  if (is_empty(call.attention.shape)) return run_empty(call, queue);
+  JAXFLASH_TRY(check_head_sizes(call.attention));
+  Prepared prepared;
+  JAXFLASH_TRY(prepare(call, queue, prepared));
+  return (uses_tensor_cores(call.attention) ? hopper : exact)(call, prepared, queue);
+}
+
+#ifdef JAXFLASH_HAS_SM90
+constexpr Kernels<ForwardCall> kHopperForward = sm90::forward;
+constexpr Kernels<BackwardCall> kHopperBackward = sm90::backward;
+#else  // `check_device` then refuses every call that would need them.
+constexpr Kernels<ForwardCall> kHopperForward = nullptr;
+constexpr Kernels<BackwardCall> kHopperBackward = nullptr;
+#endif
+
+}  // namespace
+
+Status forward(const ForwardCall& call, Stream stream) {
+  JAXFLASH_TRY(check_alignment(call.attention, {call.output.data}));
+  return run(call, stream, exact::forward, kHopperForward);
+}
+
+Status backward(const BackwardCall& call, Stream stream) {
+  JAXFLASH_TRY(check_alignment(call.attention, {call.output.data, call.output_cotangent.data,
+                                call.query_gradient.data, call.key_gradient.data, call.value_gradient.data}));
+  return run(call, stream, exact::backward, kHopperBackward);
+}
+
+}  // namespace jaxflash::cuda

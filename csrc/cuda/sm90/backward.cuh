@@ -1,0 +1,429 @@
+// The Hopper backward kernel, for either side.
+//
+// A block owns 128 rows: keys, for the key's and the value's gradients, or queries, for the query's.
+// Each step brings a tile of the other side, and the two sides run the same products:
+//
+//                  rows   row_values   columns   column_values
+//   keys' side     k      v            q         do
+//   queries' side  q      do           k         v
+//
+//   p = softmax(rows columns^T)          row gradient += ds columns
+//   dp = row_values column_values^T      value gradient += p column_values
+//
+// Given a query accumulator, the keys' side also adds ds^T k to it. That sums over both warpgroups'
+// keys, so ds goes through shared memory. The groups take the product in turns, each a step late,
+// by when the other's half is there.
+#pragma once
+
+#include "cuda/sm90/config.h"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/query_accumulator.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/tile/logits.cuh"
+#include "cuda/tile/statistics.cuh"
+#include "cuda/tile/visibility.cuh"
+
+namespace jaxflash::cuda::sm90 {
+
+struct BackwardParameters {
+  TensorMap rows;
+  TensorMap row_values;
+  TensorMap columns;
+  TensorMap column_values;
+  BackwardCall call;
+  Scalars scalars;
+  Plan plan;
+  Schedule schedule;
+  const float* delta;
+};
+
+template <class Config>
+struct Backward {
+  using Element = typename Config::Element;
+  static constexpr bool kGeneral = Config::kGeneral;
+  static constexpr int kGroups = 2;
+  static constexpr int kStages = Config::kTiling.stages;
+  static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kColumns = Config::kTiling.columns;
+  static constexpr int kHeadSize = Config::kWidths.head;
+  static constexpr int kValueSize = Config::kWidths.value;
+
+  static constexpr Pass kPass = Config::kPass;
+  static constexpr bool kOwnsKeys = kPass != Pass::kQueries;
+  static constexpr Side kSide = kOwnsKeys ? Side::kKeys : Side::kQueries;
+  static constexpr bool kRowGradient = kPass != Pass::kValues;
+  static constexpr bool kValueGradient = kPass == Pass::kValues || kPass == Pass::kKeysAndValues;
+  static constexpr bool kCanFuse = kPass == Pass::kKeysAndValues;
+  static constexpr int kSlabs = kColumns / kGroupRows;  // of the query's gradient, in one step
+  static_assert(!kCanFuse || kColumns % kGroupRows == 0);
+
+  using RowTile = SharedTile<kRows, kHeadSize>;
+  using RowValueTile = SharedTile<kRows, kValueSize>;
+  using ColumnTile = SharedTile<kColumns, kHeadSize>;
+  using ColumnValueTile = SharedTile<kColumns, kValueSize>;
+  using Scores = Fragment<kColumns>;
+  using PackedScores = PackedFragment<Element, kColumns>;
+
+  struct Nothing {};
+  template <bool kNeeded, class Type>
+  using Optional = std::conditional_t<kNeeded, Type, Nothing>;
+
+  struct Shared {
+    RowTile rows;
+    ColumnTile columns[kStages];
+    ColumnValueTile column_values[kStages];
+    [[no_unique_address]] Optional<kRowGradient, RowValueTile> row_values;
+    [[no_unique_address]] Optional<kCanFuse, SharedTile<kRows, kColumns>[kGroups]> score_gradients;
+    Optional<kCanFuse && Config::kBulk, Outbox<kSlabs, kHeadSize>> outboxes[kGroups * kGroupWarps];
+    Optional<kOwnsKeys, ColumnStatistics<kColumns>> statistics[kStages];
+    StepLog<kStages> steps;
+    Ring<1> row_ring;                   // one use an item
+    Ring<kStages> column_ring;          // one use a step; also publishes `steps` and `statistics`
+    Ring<kGroups> score_gradient_ring;  // one use a step; every warp writes, and one group reads
+  };
+  static_assert(sizeof(Shared) <= kSharedBytes);
+
+  JAXFLASH_DEVICE static void produce(const BackwardParameters& parameters, Shared& shared) {
+    const Attention& attention = parameters.call.attention;
+    unsigned step = 0;
+    unsigned item = 0;
+    TileSource rows{};
+    TileSource columns{};
+
+    const auto begin = [&](const Place& place) {
+      const int key_head = attention.shape.key_head_of(place.head);
+      rows = {SequenceOrigin::of(attention.mask.tokens<kSide>(), place.b), place.b,
+              kOwnsKeys ? key_head : place.head, place.row};
+      columns = {SequenceOrigin::of(attention.mask.tokens<opposite(kSide)>(), place.b), place.b,
+                 key_head};
+      if (elected()) {  // The rows' buffers come free only when they are needed again.
+        RowTile::prefetch_to_l2(parameters.rows, rows);
+        if constexpr (kRowGradient) RowValueTile::prefetch_to_l2(parameters.row_values, rows);
+      }
+    };
+    const auto emit = [&](Step next) {
+      if constexpr (kGeneral) prefetch_arrays<kSide, kRows, kColumns>(attention, next);
+      const unsigned stage = step % kStages;
+      columns.token = next.place.column;
+      if constexpr (kOwnsKeys) {
+        columns.head = next.place.head;
+        QueryStatistics<ColumnStatistics<kColumns>::kPerLane> statistics;
+        statistics.load(parameters.call, parameters.delta, next.place,
+                        next.place.column + lane_index(), kWarpSize);
+        if (statistics.settle()) next.flags |= Step::kLargeLogits;
+        shared.column_ring.acquire(step);
+        shared.statistics[stage].assign(statistics);
+      } else {
+        shared.column_ring.acquire(step);
+      }
+      constexpr int kColumnBytes = ColumnTile::kBytes + ColumnValueTile::kBytes;
+      shared.column_ring.publish(step, kColumnBytes, [&](uint64_t* barrier) {
+        shared.columns[stage].load(parameters.columns, columns, barrier);
+        shared.column_values[stage].load(parameters.column_values, columns, barrier);
+        shared.steps[step] = next;
+      });
+      ++step;
+      if (!(next.flags & Step::kFirst)) return;
+      constexpr int kRowBytes = RowTile::kBytes + (kRowGradient ? RowValueTile::kBytes : 0);
+      shared.row_ring.acquire(item);
+      shared.row_ring.publish(item, kRowBytes, [&](uint64_t* barrier) {
+        shared.rows.load(parameters.rows, rows, barrier);
+        if constexpr (kRowGradient) shared.row_values.load(parameters.row_values, rows, barrier);
+      });
+      ++item;
+    };
+    for_each_step<kSide, kRows, kColumns, kGeneral>(attention.mask, parameters.plan,
+                                                    parameters.schedule, begin, emit);
+    shared.column_ring.acquire(step);
+    shared.column_ring.publish(step, 0, [&](uint64_t*) { shared.steps[step].flags = Step::kStop; });
+  }
+
+  // Turns `scores` into p after dropout and `cotangents` from dp into ds, with every option.
+  template <class Statistics, class Hide>
+  JAXFLASH_DEVICE static void differentiate(const BackwardParameters& parameters,
+                                            const Place& place, const Statistics& statistics,
+                                            bool large, Hide hide, Scores& scores,
+                                            Scores& cotangents) {
+    const Attention& attention = parameters.call.attention;
+    // The bias comes after the cap, so a launch for its gradient leaves the cap's slope out.
+    const bool for_bias = !kOwnsKeys && parameters.call.bias_gradient.data;
+
+    FragmentBits<kColumns> kept;
+    if (attention.dropout.seeds) {
+      kept = {};
+      each_dropout_decision<kSide, kColumns>(attention, place, [&](bool keep, int half, int slot) {
+        if (kValueGradient && keep) kept.set(half, slot);
+        if (kRowGradient) cotangents(half, slot) *= keep ? parameters.scalars.keep_factor : 0.0f;
+      });
+    }
+    if constexpr (kRowGradient) {
+      cotangents.each([&](float& x, int half, int slot) { x -= statistics.delta(half, slot); });
+    }
+    const float factor = make_logits<Element, kSide>(
+        attention, parameters.scalars, place, scores, [&](float tanh, int half, int slot) {
+          if (kRowGradient && !for_bias) cotangents(half, slot) *= fmaf(-tanh, tanh, 1.0f);
+        });
+    hide();
+    restore_probabilities(scores, factor, statistics, large);
+    if constexpr (kRowGradient) {
+      cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
+    }
+    if (for_bias) {
+      PairWindow<float, kSide, kColumns>(parameters.call.bias_gradient, place).add(cotangents);
+    }
+    if (kValueGradient && attention.dropout.seeds) kept.fill_others(scores, 0.0f);
+  }
+
+  // Adds a step's ds^T k to the accumulator, calling `done_reading()` as early as it can.
+  template <class DoneReading>
+  JAXFLASH_DEVICE static void add_query_gradient(const BackwardCall& call, Shared& shared, int warp,
+                                                 unsigned step, DoneReading done_reading) {
+    if constexpr (kCanFuse) {
+      shared.score_gradient_ring.await(step);
+      Fragment<kHeadSize> slabs[kSlabs];
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) {
+        start_transposed_sum<Element>(slabs[i], shared.score_gradients[step % kGroups], i,
+                                      shared.rows);
+      }
+      const Place place = shared.steps[step].place;
+      const int query = place.column + warp % kGroupWarps * kWarpRows;
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) finish_products<0>(slabs[i]);
+      shared.score_gradient_ring.release(step);
+      done_reading();
+      if constexpr (Config::kBulk) {
+        shared.outboxes[warp].send(call, slabs, place.b, place.head, query);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kSlabs; ++i) {
+          add_directly(call, slabs[i], place.b, place.head, query + i * kGroupRows);
+        }
+      }
+    }
+  }
+
+  // Each query's dot product with its unscaled gradient.
+  JAXFLASH_DEVICE static void write_scale_gradient(const BackwardCall& call, const Place& place,
+                                                   const Fragment<kHeadSize>& gradient) {
+    const Attention& attention = call.attention;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = place.row + row_in_warp(half);
+      const int width = row < attention.mask.queries.length(place.b) ? attention.query.width : 0;
+      const Element* query = attention.query.at<Element>(place.b, row, place.head) + lane_column();
+      float sum = 0;
+#pragma unroll
+      for (int slot = 0; slot < Fragment<kHeadSize>::kSlots; ++slot) {
+        if (slot_column(slot) < width) {
+          sum = fmaf(static_cast<float>(query[slot_column(slot)]), gradient(half, slot), sum);
+        }
+      }
+      sum = quad_sum(sum);
+      if (lane_column() == 0 && row < attention.shape.queries) {
+        const int64_t offset = attention.shape.row_offset(place.b, place.head, row);
+        static_cast<float*>(call.scale_gradient)[offset] = sum;
+      }
+    }
+  }
+
+  JAXFLASH_DEVICE static void write_item(const BackwardParameters& parameters, const Place& place,
+                                         const Fragment<kHeadSize>& row_gradient,
+                                         const Fragment<kValueSize>& value_gradient) {
+    const BackwardCall& call = parameters.call;
+    const int head = kOwnsKeys ? place.head / parameters.schedule.query_heads : place.head;
+    if constexpr (kValueGradient) {
+      const float factor = kGeneral ? parameters.scalars.keep_factor : 1.0f;
+      store_rows<Element>(value_gradient, {factor, factor}, call.value_gradient, place.b, head,
+                          place.row);
+    }
+    const TokenArray& target = kOwnsKeys ? call.key_gradient : call.query_gradient;
+    if (kRowGradient && target.data) {
+      const float scale = kGeneral ? parameters.scalars.scale_of(call.attention.score, place.b)
+                                   : parameters.scalars.scale;
+      store_rows<Element>(row_gradient, {scale, scale}, target, place.b, head, place.row);
+    }
+    if constexpr (kGeneral && !kOwnsKeys) {
+      if (call.scale_gradient) write_scale_gradient(call, place, row_gradient);
+    }
+  }
+
+  JAXFLASH_DEVICE static void consume(const BackwardParameters& parameters, Shared& shared,
+                                      int warp) {
+    const Attention& attention = parameters.call.attention;
+    const int group = warp / kGroupWarps;
+    const bool fused = kCanFuse && parameters.call.query_accumulator;
+    const Turns<kGroups> turns(group, Config::kTurns);
+
+    Fragment<kHeadSize> row_gradient;
+    Fragment<kValueSize> value_gradient;
+    clear(row_gradient);
+    clear(value_gradient);
+    RowStatistics row_statistics{};
+    bool large = false;
+
+    unsigned item = 0;
+    for (unsigned step = 0;; ++step) {
+      shared.column_ring.await(step);
+      const int flags = uniform(shared.steps[step].flags);
+      if (flags & Step::kStop) break;
+      const bool first = flags & Step::kFirst;
+      const bool last = flags & Step::kLast;
+      const unsigned stage = step % kStages;
+      if (first) {
+        if constexpr (!kOwnsKeys) {
+          const Place place = shared.steps.place_of(step, warp);
+          row_statistics.load(parameters.call, parameters.delta, place, place.row + row_in_warp(0),
+                              row_in_warp(1) - row_in_warp(0));
+        }
+        shared.row_ring.await(item);
+      }
+
+      Scores scores;
+      Scores cotangents;
+      turns.take();
+      start_dot_products<Element>(scores, shared.rows, group * kGroupRows, shared.columns[stage]);
+      if constexpr (kRowGradient) {
+        start_dot_products<Element>(cotangents, shared.row_values, group * kGroupRows,
+                                    shared.column_values[stage]);
+      }
+      turns.pass();
+
+      if (kOwnsKeys) large = flags & Step::kLargeLogits;
+      if (!kOwnsKeys && first) large = row_statistics.settle();
+      const auto& statistics = [&]() -> const auto& {
+        if constexpr (kOwnsKeys) {
+          return shared.statistics[stage];
+        } else {
+          return row_statistics;
+        }
+      }();
+      FragmentBits<kColumns> visible;
+      if (flags & Step::kPartial) {
+        const Place place = shared.steps.place_of(step, warp);
+        visible = visible_elements<kSide, kColumns>(attention.mask, parameters.plan, place);
+        if (kGeneral && flags & Step::kReadMask) {
+          apply_mask_array<kSide>(attention.mask.array, place, visible);
+        }
+      }
+      const auto hide = [&] {
+        if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
+      };
+
+      PackedScores weights;
+      PackedScores score_gradients;
+      const auto start_values = [&] {
+        if constexpr (kValueGradient) {
+          weights.assign(scores);
+          start_weighted_sum(value_gradient, !first, weights, shared.column_values[stage]);
+        }
+      };
+      constexpr bool kEarly = Config::kEarly && !kGeneral && kValueGradient;
+      if constexpr (kGeneral) {
+        finish_products<0>(scores);
+        if constexpr (kRowGradient) pin(cotangents);
+        differentiate(parameters, shared.steps.place_of(step, warp), statistics, large, hide,
+                      scores, cotangents);
+      } else {
+        finish_products<kRowGradient>(scores);
+        hide();
+        restore_probabilities(scores, parameters.scalars.scale, statistics, large);
+        if constexpr (kEarly) start_values();
+        if constexpr (kRowGradient) {
+          finish_products<kEarly>(cotangents);
+          cotangents.each([&](float& x, int half, int slot) {
+            x = scores(half, slot) * (x - statistics.delta(half, slot));
+          });
+        }
+      }
+      if constexpr (kRowGradient) score_gradients.assign(cotangents);
+
+      turns.take();
+      if constexpr (!kEarly) start_values();
+      if constexpr (kCanFuse) {
+        if (fused) {
+          shared.score_gradient_ring.acquire(step);
+          shared.score_gradients[step % kGroups].store(score_gradients, warp * kWarpRows);
+          shared.score_gradient_ring.publish(step);
+        }
+      }
+      if constexpr (kRowGradient) {
+        start_weighted_sum(row_gradient, !first, score_gradients, shared.columns[stage]);
+      }
+      turns.pass();
+
+      if constexpr (kValueGradient) finish_products<0>(value_gradient, weights);
+      if constexpr (kRowGradient) finish_products<0>(row_gradient, score_gradients);
+      shared.column_ring.release(step);
+
+      // A group's steps are those of its own parity. An item's last step cannot wait.
+      const bool own_step = step % kGroups == group;
+      if (fused && (own_step ? last : !first)) {
+        add_query_gradient(parameters.call, shared, warp, own_step ? step : step - 1, [&] {
+          if (last) shared.row_ring.release(item++);
+        });
+      } else if (last) {
+        shared.row_ring.release(item++);
+      }
+
+      if (last) {
+        write_item(parameters, shared.steps.place_of(step, warp), row_gradient, value_gradient);
+      }
+    }
+    if constexpr (kCanFuse && Config::kBulk) shared.outboxes[warp].drain();
+  }
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Roles<Backward<Config>::kGroups>::kThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardParameters parameters) {
+  using Kernel = Backward<Config>;
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  if (threadIdx.x == 0) {
+    constexpr int kWarps = Kernel::kGroups * kGroupWarps;
+    shared.row_ring.initialize(kWarps);
+    shared.column_ring.initialize(kWarps);
+    shared.score_gradient_ring.initialize(kGroupWarps, kWarps);
+  }
+  Roles<Kernel::kGroups>::play([&] { Kernel::produce(parameters, shared); },
+                               [&](int warp) { Kernel::consume(parameters, shared, warp); });
+}
+
+// `counter` is one of `prepared`'s, which no other launch uses.
+template <class Config>
+Status launch_backward(const BackwardCall& call, const Prepared& prepared, int* counter,
+                       const Queue& queue) {
+  using Kernel = Backward<Config>;
+  const Attention& attention = call.attention;
+  const Shape& shape = attention.shape;
+  BackwardParameters parameters{.call = call,
+                                .scalars = Scalars::of(attention),
+                                .plan = prepared.plan,
+                                .delta = static_cast<const float*>(prepared.delta)};
+
+  struct Arrays {
+    const Tokens& tokens;
+    const TokenArray& heads;
+    const TokenArray& values;
+  };
+  const Arrays queries{attention.mask.queries, attention.query, call.output_cotangent};
+  const Arrays keys{attention.mask.keys, attention.key, attention.value};
+  const Arrays& rows = Kernel::kOwnsKeys ? keys : queries;
+  const Arrays& columns = Kernel::kOwnsKeys ? queries : keys;
+  JAXFLASH_TRY(Kernel::RowTile::describe(parameters.rows, rows.heads, shape.batch, rows.tokens));
+  JAXFLASH_TRY(Kernel::RowValueTile::describe(parameters.row_values, rows.values, shape.batch, rows.tokens));
+  JAXFLASH_TRY(Kernel::ColumnTile::describe(parameters.columns, columns.heads, shape.batch, columns.tokens));
+  JAXFLASH_TRY(Kernel::ColumnValueTile::describe(parameters.column_values, columns.values, shape.batch, columns.tokens));
+  JAXFLASH_TRY(Schedule::make(attention, rows.tokens.count, Kernel::kRows,
+                              Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
+                              queue.device, counter, parameters.schedule));
+  JAXFLASH_TRY(launch(queue, backward_kernel<Config>, parameters.schedule.blocks(queue.device),
+                      Roles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters));
+  if constexpr (Kernel::kCanFuse) {
+    if (call.query_accumulator) return launch_finish<typename Kernel::Element, Kernel::kHeadSize>(call, queue);
+  }
+  return {};
+}
+
+}  // namespace jaxflash::cuda::sm90

@@ -1,0 +1,61 @@
+// Which Hopper kernels there are, and their tiles. docs/design.md gives the reasons.
+#pragma once
+
+#include <array>
+
+namespace jaxflash::cuda::sm90 {
+
+// What a kernel computes: the output, or the gradients of these operands.
+enum class Pass { kForward, kKeysAndValues, kKeys, kValues, kQueries };
+
+// The head sizes that a kernel is compiled for. It serves smaller ones too, with zeros for the rest.
+struct Widths {
+  int head;
+  int value;
+};
+
+// A call takes the first that fits it.
+inline constexpr std::array<Widths, 5> kAllWidths{
+    {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}};
+
+// Whether a warpgroup's registers hold the key's and the value's gradients at once.
+constexpr bool can_pair(Widths widths) { return widths.head <= 128; }
+
+struct Tiling {
+  int groups;  // of consumer warps, with 64 rows each
+  int columns;
+  int stages;
+};
+
+constexpr Tiling tiling_of(Pass pass, Widths widths, bool general) {
+  const int width = widths.head;
+  switch (pass) {
+    case Pass::kForward:
+      if (width == 64) return {general ? 2 : 3, 128, 2};
+      return {2, width <= 128 ? 128 : width == 192 ? 96 : general ? 64 : 80, 2};
+    case Pass::kKeysAndValues:
+      return {2, width == 64 && !general ? 128 : 64, 2};
+    case Pass::kQueries:
+      return {2, width <= 128 && !general ? 128 : width <= 192 ? 64 : 48, 2};
+    case Pass::kKeys:
+      return {2, width == 192 ? 64 : 48, 2};
+    default:
+      return {2, 64, 2};
+  }
+}
+
+// "General" kernels take every score option, a mask array and dropout; plain ones take none.
+template <class ElementType, Widths kWidthsValue, bool kIsGeneral, Pass kPassValue>
+struct Config {
+  using Element = ElementType;
+  static constexpr Widths kWidths = kWidthsValue;
+  static constexpr bool kGeneral = kIsGeneral;
+  static constexpr Pass kPass = kPassValue;
+  static constexpr Tiling kTiling = tiling_of(kPass, kWidths, kGeneral);
+  static constexpr bool kTurns = kPass == Pass::kForward;
+  static constexpr bool kSkipRescale = false;
+  static constexpr bool kBulk = true;
+  static constexpr bool kEarly = false;
+};
+
+}  // namespace jaxflash::cuda::sm90

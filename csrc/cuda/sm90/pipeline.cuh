@@ -1,0 +1,153 @@
+// How a block's warps wait for each other: one producer warp, and warpgroups of consumers.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "cuda/sm90/schedule.cuh"
+#include "cuda/tile/warp.cuh"
+
+namespace jaxflash::cuda::sm90 {
+
+namespace ptx = ::cuda::ptx;
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
+inline constexpr int kSharedBytes = 227 * 1024;
+
+// Warpgroup 0 holds the producer warp, and hands its registers to the `kGroups` after it.
+template <int kGroups>
+struct Roles {
+  static constexpr int kThreads = (1 + kGroups) * kGroupThreads;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  static_assert(kGroups == 2 || kGroups == 3);
+
+  // Calls `produce()` or `consume(warp)`, where consumer warps count from 0.
+  template <class Produce, class Consume>
+  JAXFLASH_DEVICE static void play(Produce produce, Consume consume) {
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();  // The barriers are initialised.
+    const int warp = uniform(threadIdx.x / kWarpSize);
+    if (warp < kGroupWarps) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+      if (warp == 0) produce();
+    } else {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+      consume(warp - kGroupWarps);
+    }
+  }
+};
+
+// True in one lane of the warp. Unlike a test of the lane's index, it tells the compiler so.
+JAXFLASH_DEVICE bool elected() {
+  uint32_t chosen;
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// The barriers of a ring of buffers. Use number `n`, counting from 0, takes buffer `n % kStages`.
+// Whole warps call every method but `initialize`.
+template <int kStages>
+class Ring {
+ public:
+  JAXFLASH_DEVICE static unsigned stage(unsigned use) { return use % kStages; }
+
+  JAXFLASH_DEVICE void initialize(int consumer_warps, int producer_warps = 1) {
+    for (int i = 0; i < kStages; ++i) {
+      ptx::mbarrier_init(&full_[i], producer_warps);
+      ptx::mbarrier_init(&empty_[i], consumer_warps);
+    }
+  }
+
+  // The producer waits until the consumers have released the buffer's previous use.
+  JAXFLASH_DEVICE void acquire(unsigned use) { wait(&empty_[stage(use)], parity(use) ^ 1); }
+
+  // Then one lane runs `fill(barrier)`, whose copies bring `bytes`. The consumers see them, and
+  // whatever the warp wrote to shared memory before.
+  template <class Fill>
+  JAXFLASH_DEVICE void publish(unsigned use, uint32_t bytes, Fill fill) {
+    __syncwarp();
+    if (elected()) {
+      fill(&full_[stage(use)]);
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                     &full_[stage(use)], bytes);
+    }
+    __syncwarp();
+  }
+
+  // The same with no copies.
+  JAXFLASH_DEVICE void publish(unsigned use) {
+    __syncwarp();
+    if (elected()) (void)ptx::mbarrier_arrive(&full_[stage(use)]);
+  }
+
+  JAXFLASH_DEVICE void await(unsigned use) { wait(&full_[stage(use)], parity(use)); }
+
+  JAXFLASH_DEVICE void release(unsigned use) {
+    if (elected()) (void)ptx::mbarrier_arrive(&empty_[stage(use)]);
+  }
+
+ private:
+  JAXFLASH_DEVICE static unsigned parity(unsigned use) { return use / kStages % 2; }
+
+  JAXFLASH_DEVICE static void wait(uint64_t* barrier, unsigned parity) {
+    while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
+    }
+  }
+
+  uint64_t full_[kStages];
+  uint64_t empty_[kStages];
+};
+
+// The latest steps. One is written as its buffer of a `Ring<kStages>` is published, and stays
+// readable to the end of the step after it.
+template <int kStages>
+class StepLog {
+ public:
+  JAXFLASH_DEVICE Step& operator[](unsigned step) { return steps_[step % kLength]; }
+
+  // Where a consumer warp's own rows lie in that step.
+  JAXFLASH_DEVICE Place place_of(unsigned step, int warp) {
+    Place place = (*this)[step].place;
+    place.row += warp * kWarpRows;
+    return place;
+  }
+
+ private:
+  static constexpr int kLength = 8;
+  static_assert(kLength >= kStages + 2);
+  Step steps_[kLength];
+};
+
+// Makes warpgroups start their products in turn, so that one's softmax falls under another's
+// products. It protects no data.
+template <int kGroups>
+class Turns {
+ public:
+  JAXFLASH_DEVICE Turns(int group, bool enabled) : group_(group), enabled_(enabled) {
+    if (group == kGroups - 1) pass();
+  }
+  JAXFLASH_DEVICE ~Turns() {
+    if (group_ == 0) take();  // Leaves no barrier half-way.
+  }
+
+  JAXFLASH_DEVICE void take() const {
+    if (enabled_) asm volatile("bar.sync %0, %1;" ::"r"(barrier(group_)), "n"(kThreads) : "memory");
+  }
+  JAXFLASH_DEVICE void pass() const {
+    const int next = group_ + 1 == kGroups ? 0 : group_ + 1;
+    if (enabled_) asm volatile("bar.arrive %0, %1;" ::"r"(barrier(next)), "n"(kThreads) : "memory");
+  }
+
+ private:
+  static constexpr int kThreads = 2 * kGroupThreads;  // one group passes, and one takes
+
+  JAXFLASH_DEVICE static int barrier(int group) { return 1 + group; }  // 0 is __syncthreads'
+
+  int group_;
+  bool enabled_;
+};
+
+}  // namespace jaxflash::cuda::sm90

@@ -1,0 +1,100 @@
+// A tile of 16-bit elements in shared memory, in the swizzled layout that TMA writes and wgmma reads.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tensor_map.h"
+#include "cuda/tile/fragment.cuh"
+
+namespace jaxflash::cuda::sm90 {
+
+JAXFLASH_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// A tile's first token in global memory.
+struct TileSource {
+  SequenceOrigin origin;
+  int b;
+  int head;
+  int token;
+};
+
+// `kRows` tokens of `kWidth` elements, stored as one panel of rows after another.
+template <int kRows, int kWidth>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanelWidth = kWidth % 64 == 0 ? 64 : 32;
+  static constexpr int kPanels = kWidth / kPanelWidth;
+  static constexpr int kRowBytes = 2 * kPanelWidth;
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  static_assert(kWidth % 32 == 0 && kRows % 16 == 0, "panels must start on a swizzle period");
+  static_assert(kRows <= 256, "a panel is one TMA box");
+
+  std::byte panels[kPanels][kPanelBytes];
+
+  static Status describe(TensorMap& map, const TokenArray& array, int batch, const Tokens& tokens) {
+    return map.encode(array, batch, tokens, kRows, kPanelWidth);
+  }
+
+  // One thread calls these two.
+  JAXFLASH_DEVICE void load(const TensorMap& map, const TileSource& source, uint64_t* barrier) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int32_t coordinates[] = {panel * kPanelWidth, source.origin.token + source.token,
+                                     source.head, source.origin.token_again, source.b};
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, panels[panel], &map.map,
+                                coordinates, barrier);
+    }
+  }
+
+  JAXFLASH_DEVICE static void prefetch_to_l2(const TensorMap& map, const TileSource& source) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map.map),
+                   "r"(panel * kPanelWidth), "r"(source.origin.token + source.token),
+                   "r"(source.head), "r"(source.origin.token_again), "r"(source.b));
+    }
+  }
+
+  // Writes a warp's rows, and makes them visible to wgmma once the reader has been signalled.
+  template <class Element>
+  JAXFLASH_DEVICE void store(const PackedFragment<Element, kWidth>& fragment, int first_row) {
+    static_assert(kRowBytes == 128, "16-byte pieces are swizzled by the row's low three bits");
+    const int row = first_row + lane_index() % 16;
+    const uint32_t row_address = shared_address(this) + row * kRowBytes;
+#pragma unroll
+    for (int column = 0; column < kWidth; column += 16) {
+      const int piece = (column % kPanelWidth / 8 + lane_index() / 16) ^ (lane_index() % 8);
+      const uint32_t* words = fragment.registers + column / 4;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       row_address + column / kPanelWidth * kPanelBytes + piece * 16),
+                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
+    }
+    ptx::fence_proxy_async(ptx::space_shared);
+  }
+
+  // wgmma's descriptor of the rows from `first_row`, for a product that sums along the width,
+  // at the 16 elements from `index`.
+  JAXFLASH_DEVICE uint64_t along_width(int first_row, int index) const {
+    return descriptor(first_row * kRowBytes,
+                      index / kPanelWidth * kPanelBytes + index % kPanelWidth * 2);
+  }
+
+  // The same for the panels from `first_panel`, summing along the rows.
+  JAXFLASH_DEVICE uint64_t along_rows(int first_panel, int index) const {
+    return descriptor(first_panel * kPanelBytes, index * kRowBytes);
+  }
+
+ private:
+  // Fields, in 16-byte units: address, distance between panels, distance between sets of 8 rows.
+  // `constant_offset` is added last, so that each step of a product costs one addition.
+  JAXFLASH_DEVICE uint64_t descriptor(int offset, int constant_offset) const {
+    constexpr uint32_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+    constexpr uint32_t kHigh = kSwizzle << 30 | 8 * kRowBytes / 16;
+    const uint32_t start = (shared_address(this) + offset) % (1 << 18) / 16;
+    return uint64_t{kHigh} << 32 | (start + (constant_offset / 16 + (kPanelBytes / 16 << 16)));
+  }
+};
+
+}  // namespace jaxflash::cuda::sm90

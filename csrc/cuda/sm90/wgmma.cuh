@@ -1,0 +1,125 @@
+// A warpgroup's asynchronous matrix products, 64 rows at a time, on CUTLASS's instruction wrappers.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for widths such as 48 and 80
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "cuda/sm90/shared_tile.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace jaxflash::cuda::sm90 {
+namespace instruction {
+
+namespace gmma = cute::SM90::GMMA;
+
+inline constexpr int kDepth = 16;
+inline constexpr auto kAlongWidth = gmma::Major::K;
+inline constexpr auto kAlongRows = gmma::Major::MN;
+
+template <class Element, int kColumns>
+struct Wgmma;
+
+#define JAXFLASH_WGMMA_OF(Element, columns, types)                                        \
+  template <>                                                                             \
+  struct Wgmma<Element, columns> {                                                        \
+    template <gmma::Major kMajor>                                                         \
+    using FromShared = gmma::MMA_64x##columns##x16_F32##types##_SS<kMajor, kMajor>;       \
+    using FromRegisters = gmma::MMA_64x##columns##x16_F32##types##_RS<kAlongWidth, kAlongRows>; \
+  };
+#define JAXFLASH_WGMMA(columns)                       \
+  JAXFLASH_WGMMA_OF(__nv_bfloat16, columns, BF16BF16) \
+  JAXFLASH_WGMMA_OF(__half, columns, F16F16)
+
+JAXFLASH_WGMMA(48)
+JAXFLASH_WGMMA(64)
+JAXFLASH_WGMMA(80)
+JAXFLASH_WGMMA(96)
+JAXFLASH_WGMMA(112)
+JAXFLASH_WGMMA(128)
+JAXFLASH_WGMMA(160)
+JAXFLASH_WGMMA(176)
+JAXFLASH_WGMMA(192)
+JAXFLASH_WGMMA(256)
+
+#undef JAXFLASH_WGMMA
+#undef JAXFLASH_WGMMA_OF
+
+template <class Operation, int kColumns, class... Operands>
+JAXFLASH_DEVICE void issue(Fragment<kColumns>& result, bool accumulate, Operands... operands) {
+  const auto keep = accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Operation::fma(operands..., result.registers[kIndex]..., keep);
+  }(std::make_integer_sequence<int, Fragment<kColumns>::kRegisters>{});
+}
+
+}  // namespace instruction
+
+// Stops the compiler from moving uses of a fragment's registers across this point.
+template <class AnyFragment>
+JAXFLASH_DEVICE void pin(AnyFragment& fragment) {
+#pragma unroll
+  for (int i = 0; i < AnyFragment::kRegisters; ++i) {
+    cute::warpgroup_fence_operand(fragment.registers[i]);
+  }
+}
+
+// Waits until at most `kPending` of the products started so far are unfinished, and hands back
+// `fragments`, which the finished ones were using.
+template <int kPending, class... Fragments>
+JAXFLASH_DEVICE void finish_products(Fragments&... fragments) {
+  cute::warpgroup_wait<kPending>();
+  (pin(fragments), ...);
+}
+
+// Starts `result = left[first_row : first_row + 64] @ right^T`.
+template <class Element, int kRows, int kColumns, int kWidth>
+JAXFLASH_DEVICE void start_dot_products(Fragment<kColumns>& result,
+                                        const SharedTile<kRows, kWidth>& left, int first_row,
+                                        const SharedTile<kColumns, kWidth>& right) {
+  using namespace instruction;
+  using Operation = typename Wgmma<Element, kColumns>::template FromShared<kAlongWidth>;
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int i = 0; i < kWidth; i += kDepth) {
+    issue<Operation>(result, i > 0, left.along_width(first_row, i), right.along_width(0, i));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts `result = weights @ right`, or `+=`.
+template <class Element, int kColumns, int kWidth>
+JAXFLASH_DEVICE void start_weighted_sum(Fragment<kWidth>& result, bool accumulate,
+                                        PackedFragment<Element, kColumns>& weights,
+                                        const SharedTile<kColumns, kWidth>& right) {
+  using namespace instruction;
+  using Operation = typename Wgmma<Element, kWidth>::FromRegisters;
+  pin(weights);
+  pin(result);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int i = 0; i < kColumns; i += kDepth) {
+    const uint32_t* words = weights.registers + i / 4;
+    issue<Operation>(result, accumulate || i > 0, words[0], words[1], words[2], words[3],
+                     right.along_rows(0, i));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts `result = left[:, 64 * panel : 64 * panel + 64]^T @ right`.
+template <class Element, int kRows, int kLeftWidth, int kWidth>
+JAXFLASH_DEVICE void start_transposed_sum(Fragment<kWidth>& result,
+                                          const SharedTile<kRows, kLeftWidth>& left, int panel,
+                                          const SharedTile<kRows, kWidth>& right) {
+  using namespace instruction;
+  using Operation = typename Wgmma<Element, kWidth>::template FromShared<kAlongRows>;
+  static_assert(SharedTile<kRows, kLeftWidth>::kPanelWidth == kGroupRows);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int i = 0; i < kRows; i += kDepth) {
+    issue<Operation>(result, i > 0, left.along_rows(panel, i), right.along_rows(0, i));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+}  // namespace jaxflash::cuda::sm90

@@ -1,0 +1,82 @@
+// Applying core/score.h to a fragment of dot products.
+#pragma once
+
+#include "core/call.h"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/pairs.cuh"
+
+namespace jaxflash::cuda {
+
+// A call's scalars in float32, so that no kernel converts a double.
+struct Scalars {
+  float scale;
+  float softcap;
+  float inverse_softcap;
+  float keep_factor;
+
+  static Scalars of(const Attention& attention) {
+    const double softcap = attention.score.softcap;
+    return {static_cast<float>(attention.score.scale), static_cast<float>(softcap),
+            static_cast<float>(softcap == 0 ? 0 : 1 / softcap),
+            static_cast<float>(attention.dropout.seeds ? attention.dropout.keep_factor : 1)};
+  }
+
+  JAXFLASH_DEVICE float scale_of(const Score& score, int b) const {
+    return score.scales ? static_cast<const float*>(score.scales)[b] : scale;
+  }
+};
+
+// Turns dot products into logits but for a positive factor, which it returns: the exponential
+// multiplies anyway, so an option that is absent costs nothing. Under a softcap it calls
+// `on_cap(tanh, half, slot)` for each element.
+template <class Element, Side kSide, int kColumns, class OnCap>
+JAXFLASH_DEVICE float make_logits(const Attention& attention, const Scalars& scalars,
+                                  const Place& place, Fragment<kColumns>& scores, OnCap on_cap) {
+  const Score& score = attention.score;
+  float factor = scalars.scale_of(score, place.b);
+
+  if (scalars.softcap != 0) {
+    const float inner = factor * scalars.inverse_softcap;
+    scores.each([&](float& x, int half, int slot) {
+      x = fast_tanh(x * inner);
+      on_cap(x, half, slot);
+    });
+    factor = scalars.softcap;
+  }
+
+  if (score.bias.data) {
+    const auto add = [&](auto bias, int half, int slot) {
+      scores(half, slot) = fmaf(scores(half, slot), factor, static_cast<float>(bias));
+    };
+    if (score.bias_dtype == DType::kFloat32) {
+      PairWindow<float, kSide, kColumns>(score.bias, place).read(add);
+    } else {
+      PairWindow<Element, kSide, kColumns>(score.bias, place).read(add);
+    }
+    factor = 1;
+  }
+
+  if (score.alibi_slopes) {
+    const float slope = per_head(score.alibi_slopes, attention.shape, place.b, place.head, 0.0f);
+    const int last_row = attention.mask.tokens<kSide>().count - 1;
+    float distances[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = smaller(place.row + row_in_warp(half), last_row);
+      distances[half] = static_cast<float>(place.column + lane_column() -
+                                           attention.mask.diagonal<kSide>(place.b, row));
+    }
+    scores.each([&](float& x, int half, int slot) {
+      x = fmaf(-slope, fabsf(distances[half] + slot_column(slot)), __fmul_rn(x, factor));
+    });
+    factor = 1;
+  }
+
+  if (!can_defer(factor)) {
+    scores.each([&](float& x, int, int) { x *= factor; });
+    factor = 1;
+  }
+  return factor;
+}
+
+}  // namespace jaxflash::cuda

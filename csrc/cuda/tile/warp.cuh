@@ -1,0 +1,54 @@
+// A warp's lanes and the fast arithmetic that the tensor-core kernels share.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define JAXFLASH_DEVICE __device__ __forceinline__
+
+namespace jaxflash::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFu;
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+JAXFLASH_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Lane 0's value. The compiler then knows that all lanes agree, and can use uniform registers.
+JAXFLASH_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+JAXFLASH_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Within 2^-11 of the result, which is float16's own rounding.
+JAXFLASH_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Two 16-bit elements in one register, `low` first in memory.
+template <class Element>
+JAXFLASH_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+// Neighbours in memory that one instruction loads.
+template <class Element, int kCount>
+struct alignas(sizeof(Element) * kCount) Packet {
+  Element elements[kCount];
+};
+
+}  // namespace jaxflash::cuda
