@@ -3,6 +3,7 @@
 from jaxflash._attention import dot_product_attention
 from jaxflash._backends import describe_backend
 from jaxflash._derivatives import checkpoint_policy
+from jaxflash._flax import flax_attention
 from jaxflash._merge import merge_attention
 from jaxflash._ring import ring_attention
 from jaxflash._varlen import varlen_attention
@@ -12,6 +13,7 @@ __all__ = [
     "checkpoint_policy",
     "describe_backend",
     "dot_product_attention",
+    "flax_attention",
     "from_zigzag",
     "merge_attention",
     "ring_attention",
