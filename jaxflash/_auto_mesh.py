@@ -17,7 +17,8 @@ from jaxflash._shard import Call, Split
 _NEVER_SPLIT = ("S", "H", "V", "W")
 
 
-def run(call: Call, device_count: int, arrays: Arrays) -> Arrays:
+def run(call: Call, mesh: Any, device_count: int, arrays: Arrays) -> Arrays:
+    """`mesh` is the operands' abstract mesh, which may be empty."""
     arrays = arrays | _shard.indices(arrays)
     names = tuple(arrays)
 
@@ -26,7 +27,7 @@ def run(call: Call, device_count: int, arrays: Arrays) -> Arrays:
         results = call(dict(zip(names[:-2], operands, strict=False)))
         return tuple(results[name] for name in call.results)
 
-    partition = functools.partial(_partition, call, names, device_count)
+    partition = functools.partial(_partition, call, names, _device_numbers(mesh, device_count))
     partitioned.def_partition(
         partition,
         infer_sharding_from_operands=lambda *types: partition(*types)[2],  # with Shardy turned off
@@ -36,6 +37,15 @@ def run(call: Call, device_count: int, arrays: Arrays) -> Arrays:
     # The options live in the callback, which the persistent cache's key cannot see.
     with set_xla_metadata(jaxflash=f"{call.options} {names} {call.results}"):
         return dict(zip(call.results, partitioned(*arrays.values()), strict=True))
+
+
+def _device_numbers(mesh: Any, count: int) -> np.ndarray:
+    """A row of devices for each instance of an enclosing `shard_map`, or one row of them all."""
+    if not mesh.manual_axes:
+        return np.arange(count)[None]
+    manual = [mesh.axis_names.index(name) for name in mesh.manual_axes]
+    numbers = np.moveaxis(np.arange(count).reshape(mesh.axis_sizes), manual, range(len(manual)))
+    return numbers.reshape(math.prod(numbers.shape[: len(manual)]), -1)
 
 
 def _sharding_rule(
@@ -73,7 +83,7 @@ def _sharding_rule(
 def _partition(
     call: Call,
     names: Sequence[str],
-    device_count: int,
+    numbers: np.ndarray,
     mesh: Any,
     operands: Sequence[Any],
     results: Sequence[Any],
@@ -81,6 +91,13 @@ def _partition(
     whole = dict(zip(names, operands, strict=True))
     outputs = dict(zip(call.results, results, strict=True))
     grid = _choose_grid(outputs | whole)
+    # Inside a `shard_map`, shardings number the devices of one row, in an order that they do not
+    # tell. The only sum that can be named there is the one over a whole row.
+    within_row = grid is not None and grid.devices.size < numbers.size
+    if grid is not None and within_row:
+        sums = [_shard.sharers(grid.split, name, array.shape) for name, array in outputs.items()]
+        if any(axes and len(grid.groups(axes)) > 1 for axes in sums):
+            grid = grid.without(set().union(*sums))
 
     def sharding(name: str, array: Any) -> Any:
         if grid is None:
@@ -90,7 +107,8 @@ def _partition(
 
     def sum_over(parts: Arrays, axes: tuple[Hashable, ...]) -> Arrays:
         assert grid is not None
-        return jax.lax.psum(parts, "devices", axis_index_groups=grid.groups(axes))
+        groups = numbers if within_row else grid.groups(axes)
+        return jax.lax.psum(parts, "devices", axis_index_groups=groups.tolist())
 
     def share(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         local = dict(zip(names, arrays, strict=True))
@@ -98,7 +116,7 @@ def _partition(
         return tuple(found[name] for name in call.results)
 
     return (
-        jax.sharding.AbstractMesh((device_count,), ("devices",)),
+        jax.sharding.AbstractMesh((numbers.size,), ("devices",)),
         share,
         tuple(sharding(name, array) for name, array in outputs.items()),
         tuple(sharding(name, array) for name, array in whole.items()),
@@ -118,10 +136,18 @@ class _Grid:
         moved = np.moveaxis(self.devices, used, range(1, 1 + len(used)))
         return moved.reshape(len(moved), *tiles, -1)
 
-    def groups(self, axes: tuple[Hashable, ...]) -> list[list[int]]:
+    def groups(self, axes: tuple[Hashable, ...]) -> np.ndarray:
         """The sets of devices that differ only along these axes."""
         tiles = self.arrange([axes])
-        return tiles.swapaxes(1, 2).reshape(-1, tiles.shape[1]).tolist()
+        return tiles.swapaxes(1, 2).reshape(-1, tiles.shape[1])
+
+    def without(self, axes: set[Hashable]) -> "_Grid":
+        """The grid in which devices repeat the work along these axes."""
+        split = {
+            label: tuple(axis for axis in own if axis not in axes)
+            for label, own in self.split.items()
+        }
+        return _Grid(self.devices, split)
 
 
 def _choose_grid(arrays: dict[str, Any]) -> _Grid | None:

@@ -1,11 +1,12 @@
 """Everything that jaxflash takes from JAX's private parts.
 
-Should a later JAX drop one of these names, calls on Auto mesh axes warn and run unpartitioned, and
-`jax.export` asks for its check of custom calls to be disabled. Nothing fails at import.
+Should a later JAX drop one of these names, calls on Auto mesh axes warn and run unpartitioned,
+`jax.export` asks for its check of custom calls to be disabled, or gradients that are asked for and
+then thrown away are computed. Nothing fails at import.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +29,15 @@ def allow_export(targets: Iterable[str]) -> None:
         from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
 
         _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(targets)
+
+
+def prune_results_with(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:
+    """Has dead code elimination call `rule(which results are used, equation)`."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src.interpreters.partial_eval import dce_rules
+
+        # JAX 0.12 has one more argument between the two.
+        dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def is_exporting(context: Any) -> bool:

@@ -47,7 +47,7 @@ def _lower(
         route = functools.partial(_explicit_mesh.run, Call(rebind, results, options))
     elif devices > 1 and (mesh.empty or mesh.auto_axes) and not is_empty(types):
         if _jax_private.CAN_PARTITION and not is_exporting:
-            route = functools.partial(_auto_mesh.run, Call(kernel, results, options), devices)
+            route = functools.partial(_auto_mesh.run, Call(kernel, results, options), mesh, devices)
             context = _jax_private.with_stand_in_devices(context)
         elif is_native:
             where = "in an exported program" if is_exporting else f"with JAX {jax.__version__}"

@@ -16,10 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
-from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
 
-from jaxflash import _backends, _explicit_mesh, _lowering
+from jaxflash import _backends, _explicit_mesh, _jax_private, _lowering
 from jaxflash._operands import (
     GRADIENT,
     LAYOUTS,
@@ -227,4 +226,4 @@ def _define(kind: str) -> Primitive:
 
 
 _PRIMITIVES = {kind: _define(kind) for kind in _backends.BLOCKWISE}
-pe.dce_rules[_PRIMITIVES["backward"]] = _drop_unused_gradients
+_jax_private.prune_results_with(_PRIMITIVES["backward"], _drop_unused_gradients)
