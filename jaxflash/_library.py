@@ -62,12 +62,12 @@ def _cpu() -> ModuleType:
     module = _import_compiled("_cpu")
     if module is None:
         raise ImportError(f"jaxflash's kernels have not been built. Run: {_install_command()}")
-    if requested := os.environ.get(_INSTRUCTION_SET_VARIABLE, "").strip():
-        if not module.select_instruction_set(requested.lower()):
-            raise ValueError(
-                f"{_INSTRUCTION_SET_VARIABLE} is {requested!r}, but this processor's choices are "
-                f"{', '.join(module.instruction_sets())}. Unset it to get the fastest."
-            )
+    requested = os.environ.get(_INSTRUCTION_SET_VARIABLE, "").strip()
+    if requested and not module.select_instruction_set(requested.lower()):
+        raise ValueError(
+            f"{_INSTRUCTION_SET_VARIABLE} is {requested!r}, but this processor's choices are "
+            f"{', '.join(module.instruction_sets())}. Unset it to get the fastest."
+        )
     return module
 
 

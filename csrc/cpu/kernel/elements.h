@@ -65,11 +65,7 @@ JAXFLASH_INLINE void with_elements(DType dtype, void* data, const Use& use) {
 template <class Real, class Element>
 JAXFLASH_INLINE void read_row(Real* __restrict row, const Element* __restrict elements, int count) {
   if constexpr (std::is_same_v<Element, Real>) {
-    int index = 0;
-    for (; index + kLanes<Real> <= count; index += kLanes<Real>) {
-      store(row + index, load(elements + index));
-    }
-    for (; index < count; ++index) row[index] = elements[index];
+    std::memcpy(row, elements, count * sizeof(Real));
   } else {
     for (int index = 0; index < count; ++index) row[index] = elements[index].widened();
   }

@@ -72,7 +72,6 @@ template <Update kUpdate, class Real, int kRows = kProductRows>
   for (; rows >= kRows; rows -= kRows) {
     Vector<Real> sums[kRows][kStripVectors] = {};
     const Real* elements = left.data;
-#pragma GCC unroll 4
     for (int k = 0; k < depth; ++k, elements += left.depth_stride) {
       Vector<Real> columns[kStripVectors];
 #pragma GCC unroll 8

@@ -116,7 +116,7 @@ JAXFLASH_INLINE Exponential<Real> split_exponential(Vector<Real> x) {
 template <class Real>
 JAXFLASH_INLINE Vector<Real> exp(Vector<Real> x) {
   const Exponential<Real> parts = split_exponential<Real>(x);
-  return x < kLowestExponent<Real> ? Vector<Real>{} : parts.power * parts.fraction + parts.power;
+  return x < kLowestExponent<Real> ? Vector<Real>{} : parts.power * (parts.fraction + Real(1));
 }
 
 // Through exp(-2|x|) - 1, which keeps its precision near zero.

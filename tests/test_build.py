@@ -1,0 +1,169 @@
+"""The build's options, and how the package finds and checks its compiled modules."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from jaxflash import _library
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def architectures(monkeypatch):
+    """The module of that name, on a machine with no driver."""
+    monkeypatch.syspath_prepend(ROOT / "cmake")
+    module = importlib.import_module("architectures")
+    monkeypatch.setattr(module, "_driver", lambda: None)
+    return module
+
+
+@pytest.fixture
+def install_gpus(architectures, monkeypatch):
+    def install(*gpus, version=13000):
+        def put(pointer, value):
+            pointer._obj.value = value
+
+        driver = SimpleNamespace(
+            cuDriverGetVersion=lambda result: put(result, version),
+            cuDeviceGetCount=lambda result: put(result, len(gpus)),
+            cuDeviceGet=put,
+            cuDeviceGetAttribute=lambda result, attribute, device: put(
+                result, {75: gpus[device.value] // 10, 76: gpus[device.value] % 10}[attribute]
+            ),
+        )
+        monkeypatch.setattr(architectures, "_driver", lambda: driver)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("", []),
+        ("none", []),
+        (" None ", []),
+        ("90", [90]),
+        ("80;90a", [80, 90]),
+        ("9.0 8.0", [80, 90]),
+        ("sm_120", [120]),
+        ("sm90, compute_86,90", [86, 90]),
+        ("10.0;9.0+PTX;80-real", [80, 90, 100]),
+        ("all", [80, 86, 89, 90, 100, 120]),
+    ],
+)
+def test_architectures_as_people_type_them(architectures, setting, expected):
+    assert architectures.choose(setting) == expected
+
+
+@pytest.mark.parametrize("word", ["75", "sm_70", "91", "9", "hopper", "900", "9.0.0", "none"])
+def test_other_architectures_are_refused_by_name(architectures, word):
+    with pytest.raises(ValueError, match=f"JAXFLASH_CUDA_ARCHS has '{word}'"):
+        architectures.choose(f"80,{word}")
+
+
+def test_a_build_compiles_for_the_gpus_that_it_sees(architectures, install_gpus):
+    install_gpus(90, 75, 120, 90)
+    assert architectures.choose("") == architectures.choose("native") == [90, 120]
+    assert architectures.choose("80,native") == [80, 90, 120]
+    assert architectures.choose("none") == []
+
+
+def test_native_needs_a_supported_gpu(architectures, install_gpus):
+    with pytest.raises(ValueError, match="shows no GPU"):
+        architectures.choose("native")
+    install_gpus(75)
+    assert architectures.choose("") == []
+    with pytest.raises(ValueError, match="shows sm_75"):
+        architectures.choose("native")
+
+
+def test_jax_suits_the_driver(architectures, install_gpus):
+    assert architectures.jax_requirement() == "jax"
+    install_gpus(90, version=12080)
+    assert architectures.jax_requirement() == "jax[cuda12]"
+    install_gpus(90, version=13000)
+    assert architectures.jax_requirement() == "jax[cuda13]"
+
+
+@pytest.mark.parametrize("has_nvcc", [False, True])
+@pytest.mark.parametrize("setting", ["none", "80", "80 90"])
+def test_a_build_downloads_only_what_it_needs(architectures, monkeypatch, setting, has_nvcc):
+    monkeypatch.setenv("JAXFLASH_CUDA_ARCHS", setting)
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name: name if has_nvcc else None)
+    requirements = " ".join(importlib.import_module("build_backend").cuda_requirements())
+    assert ("cutlass" in requirements) == ("90" in setting)
+    assert ("nvcc" in requirements) == (setting != "none" and not has_nvcc)
+
+
+def test_cmake_gets_a_list_or_a_plain_message():
+    def ask(*words):
+        command = [sys.executable, ROOT / "cmake" / "architectures.py", *words]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert ask("90a", "8.0").stdout == "80 90\n"
+    refusal = ask("volta")
+    assert refusal.returncode == 1
+    assert refusal.stderr.startswith("JAXFLASH_CUDA_ARCHS has 'volta'")
+
+
+@pytest.mark.parametrize("architecture", [90, None])
+def test_the_rebuild_hint_is_a_valid_setting(
+    architectures, install_gpus, monkeypatch, architecture
+):
+    install_gpus(90)
+    monkeypatch.setattr(_library, "cuda_architectures", lambda: (80,))
+    assignment, command = _library.rebuild_hint(architecture).split(" ", 1)
+    assert architectures.choose(assignment.removeprefix("JAXFLASH_CUDA_ARCHS=")) == [80, 90]
+    assert "pip install" in command
+
+
+def test_modules_are_built_on_the_oldest_supported_jaxlib():
+    modules = filter(None, (_library._cpu(), _library._cuda()))
+    assert {module.jaxlib_version for module in modules} == {_library._OLDEST_JAX}
+
+
+def test_a_jaxlib_older_than_the_build_is_refused(monkeypatch):
+    monkeypatch.setattr(_library._cpu(), "jaxlib_version", "99.0.0")
+    with pytest.raises(ImportError, match=r"needs jaxlib 99\.0\.0 or later.*pip install"):
+        _library.register.__wrapped__()
+
+
+def test_a_checkout_uses_the_installed_modules_or_says_how_to_build(tmp_path):
+    checkout, installed = tmp_path / "checkout", tmp_path / "installed"
+    for folder in (checkout, installed):
+        (folder / "jaxflash").mkdir(parents=True)
+        (folder / "jaxflash" / "__init__.py").touch()
+    shutil.copy(_library.__file__, checkout / "jaxflash")
+    shutil.copy(_library._cpu().__file__, installed / "jaxflash")
+    dependencies = os.pathsep.join(filter(None, sys.path))
+    code = f"""
+import os, sys, jax
+sys.path[1:] = [path for path in sys.path[1:] if not os.path.isdir(path + "/jaxflash")]
+from jaxflash import _library
+try:
+    _library._cpu()
+except ImportError as error:
+    print(error)
+sys.path.append({str(installed)!r})
+print(_library._cpu().__file__)
+"""
+    # Without site, an editable install cannot redirect the import.
+    result = subprocess.run(
+        [sys.executable, "-S", "-c", code],
+        cwd=checkout,
+        env=os.environ | {"PYTHONPATH": dependencies, "PYTHONSAFEPATH": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    complaint, found = result.stdout.splitlines()
+    assert "have not been built" in complaint and "pip install" in complaint
+    assert Path(found).parent == installed / "jaxflash"

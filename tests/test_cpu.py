@@ -1,0 +1,179 @@
+"""What is peculiar to the CPU back end: instruction sets, conversions, threads and memory."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import (
+    BF16,
+    DROPOUT_KEY,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    check,
+    gradients_of,
+    normal,
+    observe_dropout,
+    run,
+    tokens,
+)
+from options import options_for
+from programs import run_python
+
+import jaxflash
+from jaxflash import _library
+
+VARIABLE = "JAXFLASH_CPU_INSTRUCTION_SET"
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request):
+    module = _library._cpu()
+    before = module.instruction_set()
+    if not module.select_instruction_set(request.param):
+        pytest.skip(f"this processor has no {request.param}")
+    assert jaxflash.describe_backend() == f"cpu ({request.param})"
+    yield
+    module.select_instruction_set(before)
+
+
+def check_options(name, query, key, value):
+    options = options_for(name, query, key)
+    check("cpu", query, key, value, wrt=gradients_of(options), **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_option_at_once(instruction_set, dtype):
+    inputs = tokens(dtype, queries=171, keys=203, heads=4, key_heads=2, size=37, value_size=70)
+    check_options("everything", *inputs)
+
+
+@pytest.mark.parametrize("name", ["causal", "segments_scattered", "bias_keys", "bias_queries"])
+def test_single_options(instruction_set, name):
+    check_options(name, *tokens(F32, queries=145, keys=131, size=16))
+
+
+def test_dropout_pattern(instruction_set):
+    patterns = [
+        observe_dropout(backend, F32, DROPOUT_KEY, 0.3, (1, 2, 70, 90))
+        for backend in ("cpu", "xla")
+    ]
+    np.testing.assert_array_equal(*patterns)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_every_half_precision_value_and_every_tie(instruction_set, dtype):
+    """Two keys of equal weight give the mean of two values, rounded to nearest even."""
+    every = np.arange(2**16, dtype=np.uint16)
+    with np.errstate(all="ignore"):
+        for step in (0, 1, 3):
+            value = np.stack([every, np.roll(every, step)]).view(dtype)
+            wide = value.astype(F32)
+            expected = ((wide[0] + wide[1]) / 2).astype(dtype).astype(F32)
+            flushed = ((wide != 0) & (np.abs(wide) < np.finfo(F32).tiny)).any(0)
+            query, key = np.zeros((1, 1, 1), dtype), np.zeros((2, 1, 1), dtype)
+            output = jaxflash.dot_product_attention(query, key, value[:, None])
+            actual = np.asarray(output).astype(F32).ravel()
+            np.testing.assert_array_equal(actual[~flushed], expected[~flushed])
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_exp_and_tanh_are_within_a_few_ulps(instruction_set, dtype, x64):
+    eps = np.finfo(dtype).eps
+    one, pair = np.ones((1, 1, 1), dtype), np.array([0, 1], dtype).reshape(2, 1, 1)
+
+    x = -np.geomspace(1e-6, 86 if dtype == F32 else 700, 5000).astype(dtype)
+    weight = jaxflash.dot_product_attention(x[:, None, None], pair, pair, scale=1.0)
+    exact = np.exp(x.astype(np.longdouble))
+    np.testing.assert_allclose(np.ravel(weight), exact / (1 + exact), rtol=3 * eps)
+
+    x = np.geomspace(1e-20, 1e4, 5000).astype(dtype) * np.resize(np.array([1, -1], dtype), 5000)
+    _, capped = jaxflash.dot_product_attention(
+        x[:, None, None], one, one, scale=1.0, softcap=1.0, return_residual=True
+    )
+    np.testing.assert_allclose(np.ravel(capped), np.tanh(x.astype(np.longdouble)), rtol=3 * eps)
+
+
+def test_environment_chooses_the_instruction_set():
+    code = "import jaxflash; print(jaxflash.describe_backend())"
+    assert run_python(code, JAX_PLATFORMS="cpu", **{VARIABLE: "Portable"}) == "cpu (portable)\n"
+
+
+def test_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "sse9")
+    with pytest.raises(ValueError, match=rf"{VARIABLE} is 'sse9'.*choices are .*portable"):
+        _library._cpu.__wrapped__()
+
+
+def test_bits_do_not_depend_on_how_work_is_shared():
+    """One key head takes a pass for queries and one for keys; many take a single pass each."""
+    inputs = tokens(F32, batch=48, queries=300, heads=2, key_heads=1, size=32)
+    cotangent = normal(4, inputs[0].shape)
+    many = run("cpu", *inputs, cotangent=cotangent, is_causal=True)
+    one = run("cpu", *(x[:1] for x in inputs), cotangent=cotangent[:1], is_causal=True)
+    for name in many:
+        np.testing.assert_array_equal(one[name], many[name][:1], err_msg=name)
+
+
+def test_calls_from_many_threads_and_devices_share_the_pool():
+    query, key, value = tokens(F32, batch=1, queries=400, heads=4, size=32)
+
+    @jax.jit
+    def gradients(query):
+        # Independent calls, which XLA may start on the pool's own threads.
+        def loss(query, window):
+            return jaxflash.dot_product_attention(query, key, value, local_window_size=window).sum()
+
+        return jnp.stack([jax.grad(loss)(query, window) for window in (50, 100, 200, 400)])
+
+    expected = gradients(query)
+    copies = [jax.device_put(query, device) for device in jax.devices("cpu")[:4]] * 6
+    with ThreadPoolExecutor(12) as threads:
+        for result in threads.map(lambda copy: np.asarray(gradients(copy)), copies):
+            np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("name", ["window", "segments", "lengths", "mask"])
+def test_hidden_tiles_cost_little(name):
+    length = 4096
+    options = {
+        "window": dict(local_window_size=32),
+        "segments": dict(segment_ids=np.arange(length, dtype=np.int32)[None] // 64),
+        "lengths": dict(key_value_seq_lengths=np.array([64], np.int32)),
+        "mask": dict(mask=np.arange(length) < 64),
+    }[name]
+    inputs = jax.device_put(tokens(F32, batch=1, queries=length, heads=1))
+
+    def seconds(**options):
+        def loss(*inputs):
+            return jaxflash.dot_product_attention(*inputs, **options).sum()
+
+        step, times = jax.jit(jax.grad(loss, (0, 1, 2))), []
+        for _ in range(4):
+            start = time.process_time()  # which other processes do not disturb
+            jax.block_until_ready(step(*inputs))
+            times.append(time.process_time() - start)
+        return min(times)
+
+    assert seconds(**options) < seconds() / 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_linear_in_length():
+    """The scores of this call would take 1,024 MiB."""
+    code = """
+import re, jax, jax.numpy as jnp, jaxflash
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
+x = jnp.ones((1, 16384, 1, 16))
+loss = lambda *inputs: jaxflash.dot_product_attention(*inputs, is_causal=True).sum()
+step = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()
+before = peak()
+jax.block_until_ready(step(x, x, x))
+print(peak() - before)
+"""
+    assert int(run_python(code, JAX_PLATFORMS="cpu")) < 64

@@ -1,0 +1,173 @@
+"""The XLA handlers, called directly: they refuse what docs/native-interface.md does not allow."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from cases import BF16, F32, F64
+
+from jaxflash import _library
+
+INT32 = np.dtype(np.int32)
+TARGETS = {"forward": _library.FORWARD_TARGET, "backward": _library.BACKWARD_TARGET}
+ATTRIBUTES = dict(
+    scale=np.float64(1),
+    softcap=np.float64(0),
+    window_left=np.int64(2**40),
+    window_right=np.int64(2**40),
+    query_offset=np.int64(0),
+    dropout_rate=np.float64(0),
+    bias_batch_repeat=np.int64(1),
+    mask_batch_repeat=np.int64(1),
+    deterministic=False,
+)
+SIZES = dict(B=2, T=5, S=7, N=4, K=2, H=8, V=16)
+
+PLATFORMS = pytest.mark.parametrize(
+    "platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+def call(platform, kind, operands=(), results=(), attributes=(), **sizes):
+    """A valid call on ones, but for the changes. A buffer is its axes and dtype; None drops it."""
+    sizes = SIZES | sizes
+    given = dict(query=("BTNH", F32), key=("BSKH", F32), value=("BSKV", F32))
+    wanted = dict(output=("BTNV", F32), lse=("BNT", F32))
+    if kind == "backward":
+        given |= dict(wanted, output_cotangent=("BTNV", F32))
+        wanted = {f"{name}_gradient": given[name] for name in ("query", "key", "value")}
+    if platform == "cuda":
+        wanted["workspace"] = ([4096], np.uint8)
+
+    def changed(defaults, changes):
+        return {name: x for name, x in (defaults | dict(changes)).items() if x is not None}
+
+    def types(buffers):
+        return {
+            name: jax.ShapeDtypeStruct([int(sizes.get(axis, axis)) for axis in axes], dtype)
+            for name, (axes, dtype) in buffers.items()
+        }
+
+    given, wanted = types(changed(given, operands)), types(changed(wanted, results))
+    names = dict(operands=",".join(given), results=",".join(wanted))
+    _library.register()
+    with jax.enable_x64(True):
+        arrays = jax.ffi.ffi_call(TARGETS[kind], list(wanted.values()))(
+            *(np.ones(x.shape, x.dtype) for x in given.values()),
+            **changed(ATTRIBUTES | names, attributes),
+        )
+        return dict(zip(wanted, jax.device_get(arrays), strict=True))
+
+
+def operands(**changes):
+    return dict(operands=changes)
+
+
+def results(**changes):
+    return dict(results=changes)
+
+
+def attributes(**changes):
+    return dict(attributes=changes)
+
+
+BOTH_PASSES = {
+    "takes no operand named 'quarry'": operands(quarry=("B", F32)),
+    "takes no operand named 'bias_gradient'": operands(bias_gradient=("BNTS", F32)),
+    "takes no result named 'bias'": results(bias=("BNTS", F32)),
+    "operands for the 2 names": attributes(operands="query,key"),
+    "value is missing": operands(value=None),
+    "query is missing": operands(query=None),
+    "query has type S32, expected BF16 or F16 or F32 or F64": operands(query=("BTNH", INT32)),
+    "key has type BF16, expected F32": operands(key=("BSKH", BF16)),
+    "bias has type F64, expected F32": operands(bias=("BNTS", F64)),
+    "mask has type F32, expected PRED": operands(mask=("BNTS", F32)),
+    "query has shape [5,4,8], expected 4 axes": operands(query=("TNH", F32)),
+    "key has shape [2,7,2,16], expected 8 on axis 3": operands(key=("BSKV", F32)),
+    "value has shape [2,5,2,16], expected 7 on axis 1": operands(value=("BTKV", F32)),
+    "bias has shape [2,4,7,7], expected 1 or 5 on axis 2": operands(bias=("BNSS", F32)),
+    "sinks has shape [2,1], expected 4 on axis 1": operands(sinks=("B1", F32)),
+    "key_lengths has shape [1], expected 2 on axis 0": operands(key_lengths=("1", INT32)),
+    "dropout_seeds has shape [2,4,1], expected 2": operands(dropout_seeds=("BN1", np.uint32)),
+    "key has 3 heads, which do not divide the query's 4": dict(K=3),
+    "key has 0 heads": dict(K=0),
+    "query_segments needs key_segments": operands(query_segments=("BT", INT32)),
+    "query_shifts needs query_segments": operands(
+        query_shifts=("BT", INT32), key_shifts=("BS", INT32)
+    ),
+    "bias has 3 entries": operands(bias=("3NTS", F32)),
+    "mask has 0 entries": operands(mask=("0NTS", bool)),
+    "each repeated 0 times": operands(mask=("1NTS", bool))
+    | attributes(mask_batch_repeat=np.int64(0)),
+    "attribute scale is missing": attributes(scale=None),
+    "attribute softcap is missing or of the wrong type": attributes(softcap=np.int64(1)),
+    "softcap is -1": attributes(softcap=np.float64(-1)),
+    "window_left is -1": attributes(window_left=np.int64(-1)),
+    "query_offset is 34359738368": attributes(query_offset=np.int64(2**35)),
+    "dropout_rate is 1": attributes(dropout_rate=np.float64(1)),
+    "dropout_rate is nan": attributes(dropout_rate=np.float64("nan")),
+}
+FORWARD = {
+    "no axis may be longer than 1073741823": dict(S=2**30, H=0, V=0),
+    "query is given twice": attributes(operands="query,query,value"),
+    "lse is missing": results(lse=None),
+    "takes no operand named 'lse_cotangent'": operands(lse_cotangent=("BNT", F32)),
+    "output has shape [2,5,4,8], expected 16 on axis 3": results(output=("BTNH", F32)),
+}
+BACKWARD = {
+    "output_cotangent is missing": operands(output_cotangent=None),
+    "lse has shape [2,5,4], expected 4 on axis 1": operands(lse=("BTN", F32)),
+    "key_gradient needs value_gradient": results(value_gradient=None),
+    "key_gradient has 3 heads": results(key_gradient=("BS3H", F32), value_gradient=("BS3V", F32)),
+    "bias_gradient needs bias": results(bias_gradient=("BNTS", F32)),
+    "bias_gradient has shape [2,4,5,7], expected that of bias": operands(bias=("1NTS", F32))
+    | results(bias_gradient=("BNTS", F32)),
+    "broadcast bias cannot be deterministic": operands(bias=("1NTS", F32))
+    | results(bias_gradient=("1NTS", F32))
+    | attributes(deterministic=True),
+}
+REFUSALS = {"forward": BOTH_PASSES | FORWARD, "backward": BOTH_PASSES | BACKWARD}
+
+
+def assert_refused(message, *arguments, **changes):
+    with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*jaxflash: .*{re.escape(message)}"):
+        call(*arguments, **changes)
+
+
+@pytest.mark.parametrize(("kind", "message"), [(k, m) for k in REFUSALS for m in REFUSALS[k]])
+def test_refusals(kind, message):
+    assert_refused(message, "cpu", kind, **REFUSALS[kind][message])
+
+
+def test_the_cpu_takes_no_workspace():
+    changes = results(workspace=([4096], np.uint8))
+    assert_refused("takes no result named 'workspace'", "cpu", "forward", **changes)
+
+
+@pytest.mark.gpu
+def test_cuda_refusals():
+    assert_refused("workspace is missing", "cuda", "forward", **results(workspace=None))
+    changes = results(query_accumulator=("BNTH", F32))
+    assert_refused(
+        "query_accumulator has shape [2,4,5,8], expected 16", "cuda", "backward", **changes
+    )
+
+
+@PLATFORMS
+def test_a_valid_call(platform):
+    arrays = call(platform, "forward")
+    np.testing.assert_allclose(arrays["output"], 1, rtol=1e-6)
+    np.testing.assert_allclose(arrays["lse"], SIZES["H"] + np.log(SIZES["S"]), rtol=1e-6)
+
+
+@PLATFORMS
+@pytest.mark.parametrize("axis", "BTSN")
+def test_an_empty_axis_leaves_no_result_unwritten(platform, axis):
+    bias = ("1111", F32)
+    forward = call(platform, "forward", **{axis: 0})
+    assert (forward["output"] == 0).all() and (forward["lse"] == -np.inf).all()
+    extras = results(bias_gradient=bias, scale_gradient=("BNT", F32))
+    backward = call(platform, "backward", **operands(bias=bias), **extras, **{axis: 0})
+    backward.pop("workspace", None)
+    assert [name for name, gradient in backward.items() if gradient.any()] == []
