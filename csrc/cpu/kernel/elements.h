@@ -52,6 +52,13 @@ struct Float16 {
   }
 };
 
+// An element of a mask array, as the bias that it stands for.
+struct MaskByte {
+  uint8_t visible;
+
+  JAXFLASH_INLINE float widened() const { return visible ? 0 : kHidden<float>; }
+};
+
 // Calls `use` with `data` as a pointer to its elements.
 template <class Real, class Use>
 JAXFLASH_INLINE void with_elements(DType dtype, void* data, const Use& use) {

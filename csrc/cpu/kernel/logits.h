@@ -38,7 +38,7 @@ class Logits {
 
     const Mask& mask = attention_.mask;
     if (mask.array.data && strip.template mask_has<false>(mask.array, keys)) {
-      hide_by_array(x, strip, keys);
+      add_array<MaskByte>(x, strip, keys, mask.array);
     }
     if (strip.scattered) {
       update(x, rows, [&](Reals logit, int row, int lane) {
@@ -89,29 +89,22 @@ class Logits {
   void add_bias(Matrix<Real> x, const Strip<Real>& strip, Interval keys) const {
     const Score& score = attention_.score;
     with_elements<Real>(score.bias_dtype, score.bias.data, [&]<class Element>(Element*) {
-      add_array<Element>(x, strip, keys, score.bias, read_row<Real, Element>);
+      add_array<Element>(x, strip, keys, score.bias);
     });
   }
 
-  void hide_by_array(Matrix<Real> x, const Strip<Real>& strip, Interval keys) const {
-    add_array<uint8_t>(x, strip, keys, attention_.mask.array,
-                       [](Real* __restrict row, const uint8_t* __restrict bytes, int count) {
-                         for (int i = 0; i < count; ++i) row[i] = bytes[i] ? 0 : kHidden<Real>;
-                       });
-  }
-
-  // `read(row, elements, count)` gives the addends for elements of `array`. One of -inf hides its
-  // key whatever the logit was.
-  template <class Element, class Read>
-  void add_array(Matrix<Real> x, const Strip<Real>& strip, Interval keys, const PairArray& array,
-                 const Read& read) const {
+  // Adds a bias, or a mask's zeros and -inf. An addend of -inf hides its key whatever the logit
+  // was.
+  template <class Element>
+  void add_array(Matrix<Real> x, const Strip<Real>& strip, Interval keys,
+                 const PairArray& array) const {
     const int count = keys.end - keys.begin;
     const Element* elements = strip.template corner<Element>(array, keys.begin);
     for (int lane = 0; lane < kStrip<Real>; ++lane) {
       int filled = 0;
       if (lane < strip.queries.count) {
         filled = array.keys > 1 ? count : 1;
-        read(by_query_[lane], elements + int64_t{lane} * array.query_stride(), filled);
+        read_row(by_query_[lane], elements + int64_t{lane} * array.query_stride(), filled);
       }
       fill(by_query_[lane] + filled, kTileKeys - filled, filled ? by_query_[lane][0] : 0);
     }
