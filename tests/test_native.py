@@ -109,7 +109,7 @@ BOTH_PASSES = {
     "dropout_rate is nan": attributes(dropout_rate=np.float64("nan")),
 }
 FORWARD = {
-    "no axis may be longer than 1073741823": results(output=([2**30, 0, 4, 16], F32)),
+    "no axis may be longer than 1073741823": operands(mask=([0, 1, 1, 2**30], bool)),
     "query is given twice": attributes(operands="query,query,value"),
     "lse is missing": results(lse=None),
     "takes no operand named 'lse_cotangent'": operands(lse_cotangent=("BNT", F32)),
