@@ -8,11 +8,11 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxflash import _checks
-from jaxflash._arguments import prepare
+from jaxflash._arguments import arrange, check
 from jaxflash._attention import Implementation, Window, present
 from jaxflash._derivatives import attend
 from jaxflash._operands import LARGEST_AXIS, Arrays, is_empty
-from jaxflash._ring_derivatives import Results, differentiable
+from jaxflash._ring_derivatives import differentiable
 from jaxflash._ring_passes import Passes
 from jaxflash._ring_schedule import Schedule, size_of_ring
 from jaxflash._varying import vary, varying_axes
@@ -97,9 +97,7 @@ def ring_attention(  # type: ignore[misc]  # The overloads abridge the options.
         `[B,T,N,Hv]` in the query's dtype and order. With `return_residual`, a pair of that and the
         log-sum-exp `[B,T,N]`. Both are differentiable.
     """
-    query = _checks.as_array("query", query)
-    return_residual = _checks.flag("return_residual", return_residual)
-    operands, options = prepare(
+    arrays, options = check(
         query,
         key,
         value,
@@ -114,16 +112,16 @@ def ring_attention(  # type: ignore[misc]  # The overloads abridge the options.
     schedule = Schedule(
         axis_name=axis_name,
         size=size_of_ring(axis_name),
-        queries=operands["query"].shape[1],
-        keys=operands["key"].shape[1],
+        queries=arrays["query"].shape[-3],
+        keys=arrays["key"].shape[-3],
         zigzag=_checks.flag("zigzag", zigzag),
         window_left=options.window_left,
         window_right=options.window_right,
     )
     _check_length("query", schedule.queries, schedule)
     _check_length("key", schedule.keys, schedule)
-    results = _attend(Passes(schedule, options), operands)
-    return present(*results, query.ndim == 4, return_residual)
+    return_residual = _checks.flag("return_residual", return_residual)
+    return _ring_attention(arrays, Passes(schedule, options), return_residual)
 
 
 def _check_length(name: str, length: Any, schedule: Schedule) -> None:
@@ -144,10 +142,15 @@ def _check_length(name: str, length: Any, schedule: Schedule) -> None:
         )
 
 
-@partial(jax.jit, static_argnums=0)
-def _attend(passes: Passes, operands: Arrays) -> Results:
+@partial(jax.jit, static_argnums=(1, 2))
+def _ring_attention(
+    arrays: Arrays, passes: Passes, return_residual: bool
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    operands = arrange(arrays)
     if is_empty(operands):
-        return attend(operands, passes.options)
-    # Outside the custom rule, so that a replicated operand's gradient is summed over devices.
-    axes = varying_axes((operands, jax.lax.axis_index(passes.schedule.axis_name)))
-    return differentiable(passes, vary(operands, axes))
+        results = attend(operands, passes.options)
+    else:
+        # Outside the custom rule, so that a replicated operand's gradient is summed over devices.
+        axes = varying_axes((operands, jax.lax.axis_index(passes.schedule.axis_name)))
+        results = differentiable(passes, vary(operands, axes))
+    return present(*results, arrays["query"].ndim == 4, return_residual)

@@ -108,7 +108,7 @@ class _Walk:
             totals = totals._replace(of_keys=self.schedule.send(totals.of_keys, leg.step))
             return self._stop(totals, keys, distance, among)
 
-        def step(carry: tuple[_Totals, Chunks], distance: jax.Array) -> tuple[Any, None]:
+        def step(carry: tuple[_Totals, Chunks], distance: Any) -> tuple[Any, None]:
             totals, keys = carry
             following = self.schedule.send(keys, leg.step)
             return (arrive(totals, keys, distance, leg[:-1]), following), None
@@ -125,8 +125,9 @@ class _Walk:
         for pair, always in self.schedule.pairs(among):
             arrays = self.queries[pair.query_chunk] | keys[pair.key_chunk]
             offset = self.schedule.query_offset(self.device, distance, pair)
-            if self.schedule.has_window:
-                arrays["query_offsets"] = offset.reshape(1)
+            # Even with no window: if `vmap` binds the ring's axis, this maps the results as their
+            # tangents are mapped, which `custom_jvp` relies on.
+            arrays["query_offsets"] = offset.reshape(1)
             needed = True if always else self.schedule.in_window(offset)
             if "query_segments" in arrays:
                 needed &= _may_share_segment(arrays["query_segments"], arrays["key_segments"])

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxflash._operands import OPEN_WINDOW
-
 
 def chunks_of(device: Any, size: int) -> tuple[Any, Any]:
     """The two chunks that a device holds in a ring of `size`."""
@@ -66,10 +64,6 @@ class Schedule:
     @property
     def chunks(self) -> int:
         return 2 if self.zigzag else 1
-
-    @property
-    def has_window(self) -> bool:
-        return min(self.window_left, self.window_right) < OPEN_WINDOW
 
     def send(self, tree: Any, hops: int) -> Any:
         """Each device gets the arrays of the one `hops` places before it."""

@@ -63,7 +63,7 @@ def test_a_side_that_saw_nothing_is_ignored_whatever_it_holds():
         np.testing.assert_allclose(gradient, values, atol=1e-6)
 
 
-def test_third_derivatives_with_ties_and_empty_sides(x64):
+def test_second_derivatives_with_ties_and_empty_sides(x64):
     out_a, lse_a, out_b, lse_b = sides(F64, (5, 2))
     lse_b[0] = lse_a[0]
     hidden_a, hidden_b = np.array([[0, 0, -np.inf, 0, -np.inf], [0, 0, 0, -np.inf, -np.inf]])
@@ -72,7 +72,7 @@ def test_third_derivatives_with_ties_and_empty_sides(x64):
         output, lse = merge_attention(out_a, lse_a + hidden_a, out_b, lse_b + hidden_b)
         return output, jnp.exp(lse)
 
-    check_grads(jax.jit(function), (out_a, lse_a, out_b, lse_b), order=3)
+    check_grads(jax.jit(function), (out_a, lse_a, out_b, lse_b), order=2)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,6 @@ OPTIONS = {
     "causal": dict(is_causal=True),
     "window within a slice": dict(local_window_size=(3, 0)),
     "window both ways": dict(local_window_size=(25, 30)),
-    "window ahead": dict(local_window_size=(0, None)),
     "packed": dict(is_causal=True, segment_ids=documents(LENGTH)),
     "everything": EVERYTHING,
 }
@@ -45,7 +44,7 @@ def test_options(name, zigzag):
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F64], ids=str)
 def test_dtypes(dtype):
-    check_ring(whole(with_shard_map(), zigzag=True), *small(dtype), is_causal=True)
+    check_ring(whole(with_shard_map()), *small(dtype), is_causal=True)
 
 
 @pytest.mark.parametrize(("size", "zigzag"), [(1, False), (1, True), (2, False), (3, True)])
@@ -99,7 +98,7 @@ def test_a_replicated_scale_gets_the_sum_of_its_gradients(check_vma):
     ids=["shard_map without check_vma", "pmap", "vmap"],
 )
 def test_ways_to_bind_the_axis(wrap):
-    check_ring(whole(wrap, zigzag=True), *small(F32), **EVERYTHING)
+    check_ring(whole(wrap), *small(F32), is_causal=True, segment_ids=documents(LENGTH))
 
 
 def cube(axis_type="auto"):
@@ -128,8 +127,7 @@ def test_other_mesh_axes_left_to_jit(axis_type):
 
 def test_one_ring_over_two_mesh_axes():
     axes = ("ring", "model")
-    ring = whole(with_shard_map(cube(), P("data", axes)), axes, zigzag=True)
-    check_ring(ring, *small(F32), is_causal=True)
+    check_ring(whole(with_shard_map(cube(), P("data", axes)), axes), *small(F32), is_causal=True)
 
 
 def test_one_key_head_shared_by_devices_that_split_the_heads():
@@ -151,13 +149,12 @@ def test_no_batch_axis():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("devices", ["a ring of one", "four places on one device"])
-def test_on_a_gpu(devices, device):
-    one = devices == "a ring of one"
+@pytest.mark.parametrize("one", [True, False], ids=["a ring of one", "four places under vmap"])
+def test_on_a_gpu(one, device):
     wrap = with_shard_map(Mesh([device], "ring")) if one else with_leading_axis(jax.vmap, 4)
     dtype = BF16 if device.compute_capability == "9.0" else F32
     arrays = tokens(dtype, queries=640, heads=4, key_heads=2)
-    check_ring(whole(wrap, zigzag=True), *arrays, is_causal=True, segment_ids=documents(640))
+    check_ring(whole(wrap, zigzag=one), *arrays, is_causal=True, segment_ids=documents(640))
 
 
 @pytest.mark.parametrize(

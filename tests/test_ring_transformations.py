@@ -107,6 +107,22 @@ def test_a_hessian_vector_product_with_the_ring_under_vmap():
     assert_same(actual, expected)
 
 
+@pytest.mark.parametrize("binder", ["vmap", "shard_map"])
+def test_slices_that_are_all_the_same_array(binder):
+    """Seeing every key three times changes nothing."""
+
+    def repeated(*arrays):
+        def on_device():
+            return jaxflash.ring_attention(*arrays, axis_name="ring")
+
+        if binder == "vmap":
+            return jax.vmap(on_device, axis_name="ring", axis_size=3)().mean(0)
+        return sharded(on_device, in_specs=(), out_specs=jax.P("ring"))().mean(0, keepdims=True)
+
+    functions = repeated, jaxflash.dot_product_attention
+    assert_same(*(jax.jit(training_step(function))(*ARRAYS) for function in functions))
+
+
 def test_without_jit():
     assert_same(training_step(sharded(ring))(*ARRAYS), jax.jit(training_step(plain))(*ARRAYS))
 
