@@ -10,15 +10,15 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxflash import _jax_private, _shard
+from jaxflash import _isolated, _jax_private, _shard
 from jaxflash._operands import Arrays, axis_of, labels, layout_of
 from jaxflash._shard import Call, Split
 
 _NEVER_SPLIT = ("S", "H", "V", "W")
 
 
-def run(call: Call, mesh: Any, device_count: int, arrays: Arrays) -> Arrays:
-    """`mesh` is the operands' abstract mesh, which may be empty."""
+def run(call: Call, rows: np.ndarray, arrays: Arrays) -> Arrays:
+    """`rows` has the devices of each instance of an enclosing `shard_map`, or one row of all."""
     arrays = arrays | _shard.indices(arrays)
     names = tuple(arrays)
 
@@ -27,7 +27,7 @@ def run(call: Call, mesh: Any, device_count: int, arrays: Arrays) -> Arrays:
         results = call(dict(zip(names[:-2], operands, strict=False)))
         return tuple(results[name] for name in call.results)
 
-    partition = functools.partial(_partition, call, names, _device_numbers(mesh, device_count))
+    partition = functools.partial(_partition, call, names, rows)
     partitioned.def_partition(
         partition,
         infer_sharding_from_operands=lambda *types: partition(*types)[2],  # with Shardy turned off
@@ -37,15 +37,6 @@ def run(call: Call, mesh: Any, device_count: int, arrays: Arrays) -> Arrays:
     # The options live in the callback, which the persistent cache's key cannot see.
     with set_xla_metadata(jaxflash=f"{call.options} {names} {call.results}"):
         return dict(zip(call.results, partitioned(*arrays.values()), strict=True))
-
-
-def _device_numbers(mesh: Any, count: int) -> np.ndarray:
-    """A row of devices for each instance of an enclosing `shard_map`, or one row of them all."""
-    if not mesh.manual_axes:
-        return np.arange(count)[None]
-    manual = [mesh.axis_names.index(name) for name in mesh.manual_axes]
-    numbers = np.moveaxis(np.arange(count).reshape(mesh.axis_sizes), manual, range(len(manual)))
-    return numbers.reshape(math.prod(numbers.shape[: len(manual)]), -1)
 
 
 def _sharding_rule(
@@ -83,7 +74,7 @@ def _sharding_rule(
 def _partition(
     call: Call,
     names: Sequence[str],
-    numbers: np.ndarray,
+    rows: np.ndarray,
     mesh: Any,
     operands: Sequence[Any],
     results: Sequence[Any],
@@ -93,7 +84,7 @@ def _partition(
     grid = _choose_grid(outputs | whole)
     # Inside a `shard_map`, shardings number the devices of one row, in an order that they do not
     # tell. The only sum that can be named there is the one over a whole row.
-    within_row = grid is not None and grid.devices.size < numbers.size
+    within_row = grid is not None and grid.devices.size < rows.size
     if grid is not None and within_row:
         sums = [_shard.sharers(grid.split, name, array.shape) for name, array in outputs.items()]
         if any(axes and len(grid.groups(axes)) > 1 for axes in sums):
@@ -107,16 +98,17 @@ def _partition(
 
     def sum_over(parts: Arrays, axes: tuple[Hashable, ...]) -> Arrays:
         assert grid is not None
-        groups = numbers if within_row else grid.groups(axes)
+        groups = rows if within_row else grid.groups(axes)
         return jax.lax.psum(parts, "devices", axis_index_groups=groups.tolist())
 
     def share(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        local = dict(zip(names, arrays, strict=True))
-        found = _shard.run_shard(call, whole, grid.split if grid else {}, sum_over, local)
-        return tuple(found[name] for name in call.results)
+        def compute(local: Arrays) -> Arrays:
+            return _shard.run_shard(call, whole, grid.split if grid else {}, sum_over, local)
+
+        return _isolated.run(compute, call.results, dict(zip(names, arrays, strict=True)))
 
     return (
-        jax.sharding.AbstractMesh((numbers.size,), ("devices",)),
+        jax.sharding.AbstractMesh((rows.size,), ("devices",)),
         share,
         tuple(sharding(name, array) for name, array in outputs.items()),
         tuple(sharding(name, array) for name, array in whole.items()),
@@ -169,7 +161,8 @@ def _grid_like(array: Any, key: Any) -> _Grid | None:
     tiles = _jax_private.device_grid(array.sharding, rank)
     if tiles is None:
         return None
-    shape, split = [len(tiles)], {}
+    shape = [len(tiles)]
+    split: Split = {}
 
     def add_axis(size: int) -> tuple[int, ...]:
         shape.append(size)

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jaxflash import _primitives
+from jaxflash._explicit_mesh import without_reduced_axes
 from jaxflash._operands import LAYOUTS, Arrays, Options
 from jaxflash._varying import vary_alike
 
@@ -38,7 +39,7 @@ def name_residuals(output: jax.Array, lse: jax.Array) -> Results:
 def attend(operands: Arrays, options: Options) -> Results:
     """The output `[..., T, N, Hv]` and the log-sum-exp `[..., N, T]`."""
     # Outside the custom rules, so that a replicated operand's gradient is summed over devices.
-    return _attend(options, vary_alike(operands))
+    return _attend(options, vary_alike(jax.tree.map(without_reduced_axes, operands)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -53,8 +54,8 @@ def _save(options: Options, moving: Arrays, fixed: Arrays) -> tuple[Results, Any
 
 
 def _pull_back(options: Options, saved: Any, cotangents: Results) -> tuple[Arrays, None]:
-    moving, fixed, results = saved
-    return _primitives.backward(moving | fixed, options, *results, *cotangents, moving), None
+    moving, fixed, (output, lse) = saved
+    return _primitives.backward(moving | fixed, options, output, lse, *cotangents, moving), None
 
 
 _reverse.defvjp(_save, _pull_back)

@@ -1,6 +1,5 @@
 """Calls on a mesh with Explicit axes, where the arrays' types give the split."""
 
-import functools
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -11,12 +10,21 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxflash import _shard
 from jaxflash._operands import Arrays, labels, primal_of, result_type
 from jaxflash._shard import Call, Split
+from jaxflash._varying import vary_alike
 
 
 def mesh_of(types: Mapping[str, Any]) -> Any:
     """The operands' abstract mesh, which is empty if they have none."""
     meshes = [array.sharding.mesh for array in types.values()]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def without_reduced_axes(array: jax.Array) -> jax.Array:
+    """The same values, typed as replicated. The cast's transpose gives the gradient its type."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.spec.reduced:
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=sharding.spec.update(reduced=set())))
 
 
 def result_sharding(name: str, types: Mapping[str, Any]) -> NamedSharding:
@@ -32,15 +40,18 @@ def run(call: Call, arrays: Arrays) -> Arrays:
     if not mesh.explicit_axes:
         return call(arrays)
     split = _split(types)
+
+    def share(local: Arrays) -> Arrays:
+        return _shard.run_shard(call, types, split, jax.lax.psum, vary_alike(local))
+
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = arrays | _shard.indices(arrays)
         specs = {name: _spec(split, name, array) for name, array in arrays.items()}
         results = jax.shard_map(
-            functools.partial(_shard.run_shard, call, types, split, jax.lax.psum),
+            share,
             in_specs=(specs,),
             out_specs={name: _spec(split, name, result_type(name, types)) for name in call.results},
             axis_names=set(mesh.explicit_axes),
-            check_vma=False,
         )(jax.sharding.reshard(arrays, specs))
         return jax.sharding.reshard(
             results, {name: result_sharding(name, types).spec for name in results}

@@ -6,6 +6,7 @@ then thrown away are computed. Nothing fails at import.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -45,10 +46,15 @@ def is_exporting(context: Any) -> bool:
     return getattr(parameters, "for_export", False)
 
 
-def device_count(context: Any) -> int:
-    """How many devices a lowering is for."""
+def device_rows(context: Any) -> np.ndarray:
+    """A lowering's device numbers, with a row for each instance of an enclosing `shard_map`."""
     axes = context.module_context.axis_context
-    return int(axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1))
+    if not hasattr(axes, "mesh"):
+        return np.arange(getattr(axes, "num_devices", 1))[None]
+    manual = [axes.mesh.axis_names.index(name) for name in axes.manual_axes]
+    numbers = np.arange(axes.mesh.size).reshape(axes.mesh.axis_sizes)
+    numbers = np.moveaxis(numbers, sorted(manual), range(len(manual)))
+    return numbers.reshape(math.prod(numbers.shape[: len(manual)]), -1)
 
 
 def with_stand_in_devices(context: Any) -> Any:
@@ -57,7 +63,7 @@ def with_stand_in_devices(context: Any) -> Any:
     Only their number matters. Having JAX supply the real ones would rule out abstract meshes, and
     programs with more than one mesh.
     """
-    count = device_count(context)
+    count = device_rows(context).size
     axes = ShardingContext(count, tuple(_stand_ins(count)))
     return context.replace(module_context=context.module_context.replace(axis_context=axes))
 

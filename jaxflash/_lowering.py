@@ -41,13 +41,13 @@ def _lower(
     if is_native and platform == "cuda" and not is_exporting:
         _backends.check_local_gpus(types["query"].dtype, options.implementation)
 
-    mesh, devices = _explicit_mesh.mesh_of(types), _jax_private.device_count(context)
+    rows = _jax_private.device_rows(context)
     route: Callable[[Arrays], Arrays] = Call(kernel, results, options)
-    if mesh.explicit_axes:
+    if _explicit_mesh.mesh_of(types).explicit_axes:
         route = functools.partial(_explicit_mesh.run, Call(rebind, results, options))
-    elif devices > 1 and (mesh.empty or mesh.auto_axes) and not is_empty(types):
+    elif rows.shape[1] > 1 and not is_empty(types):
         if _jax_private.CAN_PARTITION and not is_exporting:
-            route = functools.partial(_auto_mesh.run, Call(kernel, results, options), mesh, devices)
+            route = functools.partial(_auto_mesh.run, Call(kernel, results, options), rows)
             context = _jax_private.with_stand_in_devices(context)
         elif is_native:
             where = "in an exported program" if is_exporting else f"with JAX {jax.__version__}"

@@ -61,7 +61,7 @@ def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: 
     plain = {"alibi_slopes_gradient"}
     if platform == "cuda" and options.deterministic and _has_broadcast_bias(arrays):
         plain.add("bias_gradient")  # The kernel would sum it with atomics.
-    gradients = {}
+    gradients: Arrays = {}
     if blockwise := tuple(name for name in results if name in plain):
         gradients |= _blockwise.backward(arrays, blockwise, options)
     if "sinks_gradient" in results:
@@ -95,6 +95,7 @@ def _fused_backward(
     if platform == "cuda":
         one_kernel = (
             types.keys() == {"query_gradient", *_KEY_GRADIENTS}
+            and query.dtype.itemsize == 2
             and max(head_size, value.shape[3]) <= _LARGEST_ACCUMULATED_HEAD
             and not options.deterministic
         )
@@ -144,7 +145,7 @@ def _own_axes(name: str, arrays: Arrays) -> list[int]:
 def _batch_order(arrays: Arrays) -> list[int]:
     """An order of the batch axes in which the bias's are one run, and so are the mask's.
 
-    Nested `vmap` can leave a gap. Closing it copies the tokens, where filling it would repeat pairs.
+    Nested `vmap` can leave a gap. Closing it copies the tokens; filling it would repeat pairs.
     """
     axes, present = list(range(arrays["query"].ndim - 3)), _own_axes("query", arrays)
     bias, mask = (_own_axes(name, arrays) for name in _PAIR_ARRAYS)

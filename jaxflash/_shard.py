@@ -27,7 +27,7 @@ from jaxflash._operands import (
 
 # For each axis label, the axes of a grid of devices that divide it. Those of the key heads are the
 # first few of the query heads'.
-Split = dict[str, tuple[Hashable, ...]]
+Split = dict[str, tuple[Any, ...]]
 
 
 @dataclasses.dataclass(frozen=True)

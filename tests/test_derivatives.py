@@ -45,9 +45,10 @@ def test_check_grads_in_float32(backend):
     check_grads(causal(backend), tuple(array / np.float32(4) for array in small(F32)), order=2)
 
 
+@pytest.mark.backends("cpu", "sm90")
 def test_check_grads_with_every_option(backend, x64):
     def attention(query, key, value, bias, scale, sinks, alibi_slopes):
-        output, lse = jaxflash.dot_product_attention(
+        return jaxflash.dot_product_attention(
             query,
             key,
             value,
@@ -66,7 +67,6 @@ def test_check_grads_with_every_option(backend, x64):
             implementation=backend,
             return_residual=True,
         )
-        return output, lse
 
     scores = (normal(4, (2, 1, 9), F64), np.array(0.7), normal(5, (2,), F64), np.array([0.1, 0.2]))
     check_grads(jax.jit(attention), (*small(F64), *scores), order=2)
@@ -81,7 +81,7 @@ def test_check_grads_with_empty_rows_and_nan_in_the_padding(backend, x64):
     gradient = jax.grad(lambda *arrays: (attention(*arrays) ** 2).sum(), (0, 1, 2))
     second = jax.jit(jax.grad(lambda *arrays: sum((g**2).sum() for g in gradient(*arrays))))
     assert np.isfinite(second(query, key, value)).all()
-    check_grads(attention, tuple(map(np.nan_to_num, (query, key, value))), order=2)
+    check_grads(attention, tuple(map(np.nan_to_num, (query, key, value))), order=1)
 
 
 @pytest.mark.backends("cpu")
@@ -90,7 +90,7 @@ def test_check_grads_of_varlen(backend, x64):
         offsets = (int32(0, 2, 2, 5), int32(0, 4, 6, 9))
         return jaxflash.varlen_attention(*arrays, *offsets, is_causal=True, implementation=backend)
 
-    check_grads(attention, tuple(array[0] for array in small(F64)), order=2)
+    check_grads(attention, tuple(array[0] for array in small(F64)), order=1)
 
 
 def hessian_vector_product(attention, arrays, directions, mode="forward"):

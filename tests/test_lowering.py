@@ -162,10 +162,11 @@ def test_key_gradients_have_enough_heads_to_fill_the_gpu(batch, keys, parts):
 
 
 @pytest.mark.parametrize("dtype, padded", [(BF16, "40xbf16"), (F32, "36xf32")])
-def test_only_narrow_types_pad_the_head_size(dtype, padded):
+def test_only_narrow_types_pad_the_head_size_and_get_an_accumulator(dtype, padded):
     forward, backward = native_calls(training_text(types(size=36, dtype=dtype)))
     assert forward.operands["key"] == backward.results["key_gradient"] == f"2x1000x8x{padded}"
     assert float(forward.attributes["scale"]) == pytest.approx(1 / 6)
+    assert ("query_accumulator" in backward.results) == (dtype == BF16)
 
 
 def test_workspace_holds_every_term(x64):
@@ -231,7 +232,7 @@ def test_forced_implementation_on_the_wrong_platform(implementation, platform):
 
 
 def test_head_size_beyond_the_gpu_kernels():
-    with pytest.raises(ValueError, match='head size 264.* 1 to 256.*implementation="xla"'):
+    with pytest.raises(ValueError, match=r'head size 264.* 1 to 256.*implementation="xla"'):
         training_text(types(size=264))
     assert len(native_calls(training_text(types(size=264), platform="cpu"))) == 2
 
@@ -259,7 +260,7 @@ def test_unfit_gpu_is_an_error_with_the_remedy(machine, capability, built, dtype
 def test_float32_runs_on_ampere_unless_hopper_is_forced(machine):
     machine([gpu("8.6")], (80,))
     assert len(native_calls(training_text(types(dtype=F32)))) == 2
-    with pytest.raises(RuntimeError, match='"sm90" needs compute capability 9.0'):
+    with pytest.raises(RuntimeError, match=r'"sm90" needs compute capability 9.0'):
         training_text(types(dtype=F32), implementation="sm90")
 
 

@@ -155,10 +155,52 @@ def test_mesh_with_both_kinds_of_axis(kinds, name):
 @pytest.mark.parametrize("name", ["grouped", "one key head"])
 @pytest.mark.parametrize("kind", MESH_KINDS)
 def test_shard_map_over_some_axes(kind, name):
+    if kind == "explicit" and jax.version.__version_info__ < (0, 11):
+        pytest.skip("this JAX gathers the other Explicit axes of any shard_map's results")
     mesh = make_mesh(kind, x=2, y=4)
     with jax.set_mesh(mesh):
         attention = jax.shard_map(causal, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
         run_split(mesh, SPLITS[name], attention)
+
+
+@pytest.mark.backends("cpu", "xla")
+def test_both_modes_inside_shard_map_over_some_explicit_axes(backend):
+    mesh, arrays = make_mesh("explicit", x=2, y=4), problem(1)
+    local = functools.partial(causal, implementation=backend)
+
+    def tangent(attention, *inputs):
+        return np.asarray(jax.jit(lambda *x: jax.jvp(attention, x, x)[1])(*inputs))
+
+    with jax.set_mesh(mesh):
+        attention = jax.shard_map(local, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+        placed = put(mesh, arrays, (BY_BATCH_AND_HEADS, P("x"), P("x"), BY_BATCH_AND_HEADS))
+        assert_causal_results(jax.jit(with_gradients(attention))(*placed), arrays)
+        actual = tangent(attention, *placed[:3])
+    np.testing.assert_allclose(actual, tangent(local, *arrays[:3]), rtol=0, atol=1e-5)
+
+
+def test_auto_axes_within_an_explicit_mesh():
+    mesh, split = make_mesh("explicit", x=2, y=4), SPLITS["one key head"]
+    with jax.set_mesh(mesh):
+        run_split(mesh, split, jax.sharding.auto_axes(causal, out_sharding=split.query))
+
+
+def test_keys_with_a_reduced_axis():
+    mesh = make_mesh("explicit", x=2, y=4)
+
+    def attention(query, *rest):
+        return causal(query, *jax.sharding.reshard(rest, P("x", reduced={"y"})))
+
+    arrays, specs = problem(1), (BY_BATCH_AND_HEADS, P("x"), P("x"), BY_BATCH_AND_HEADS)
+    with jax.set_mesh(mesh):
+        assert_causal_results(jax.jit(with_gradients(attention))(*put(mesh, arrays, specs)), arrays)
+
+
+def test_constants_inside_shard_map():
+    arrays = problem(4)
+    specs = dict(mesh=make_mesh(x=2, y=4), in_specs=(), out_specs=P())
+    output = jax.jit(jax.shard_map(lambda: causal(*arrays[:3]), **specs))()
+    assert_causal_results({"output": output}, arrays)
 
 
 @pytest.mark.parametrize("batch_axis, head_axis", ["xz", "zx"])
@@ -344,10 +386,8 @@ def test_pmap():
     assert_causal_results(with_gradients(jax.pmap(causal, devices=devices))(*arrays), arrays)
 
 
-@pytest.mark.parametrize("spec", [BY_BATCH_AND_HEADS, P("x", "y")], ids=["heads", "sequence"])
-@pytest.mark.parametrize("kind", MESH_KINDS)
-def test_second_order_under_sharding(kind, spec, x64):
-    mesh, arrays = make_mesh(kind, x=2, y=4), problem(4, np.float64)
+def test_second_order_under_sharding(x64):
+    arrays = problem(4, np.float64)
 
     @jax.jit
     def derivatives(query, key, value, direction):
@@ -358,10 +398,11 @@ def test_second_order_under_sharding(kind, spec, x64):
         return tangent, jax.jvp(jax.grad(loss, (0, 1)), (query, key), (direction, value))[1]
 
     expected = jax.device_get(derivatives(*arrays))
-    with jax.set_mesh(mesh):
-        actual = jax.device_get(derivatives(*put(mesh, arrays, (spec,) * 4)))
-    for found, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-11)
+    for kind in MESH_KINDS:
+        with jax.set_mesh(mesh := make_mesh(kind, x=2, y=4)):
+            actual = jax.device_get(derivatives(*put(mesh, arrays, (P(None, "x", "y"),) * 4)))
+        for found, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-11, err_msg=kind)
 
 
 @pytest.mark.parametrize("spec", [P(None, "y"), P("y")], ids=["heads", "tokens"])

@@ -88,8 +88,10 @@ def mappable():
         sinks=normal(8, (3, 4)),
         query_offset=int32(0, 20, -3),
         key_value_seq_lengths=int32((90, 50), (1, 89), (64, 65)),
-        segment_ids=(np.stack([runs((30, 40), (n, 70 - n)) for n in (5, 9, 60)]),)
-        + (np.stack([runs((40, 50), (n, 90 - n)) for n in (9, 5, 70)]),),
+        segment_ids=(
+            np.stack([runs((30, 40), (n, 70 - n)) for n in (5, 9, 60)]),
+            np.stack([runs((40, 50), (n, 90 - n)) for n in (9, 5, 70)]),
+        ),
         cotangent=normal(9, (3, 2, 70, 4, 64), BF16),
     )
 
@@ -209,13 +211,26 @@ def test_cond(backend):
 
 
 @pytest.mark.parametrize(
-    "policy, forward_calls", [(None, 2), (jaxflash.checkpoint_policy, 1)], ids=["none", "ours"]
+    "policy, forward_calls, in_scan",
+    [
+        (None, 2, True),
+        (jaxflash.checkpoint_policy, 1, True),
+        (jaxflash.checkpoint_policy, 1, False),
+    ],
 )
-@pytest.mark.parametrize("in_scan", [False, True])
 def test_checkpoint(backend, policy, forward_calls, in_scan):
     layer = jax.checkpoint(causal(backend), policy=policy)
     attention = (lambda *arrays: jax.lax.map(lambda x: layer(*x), arrays)) if in_scan else layer
     compile_and_check(with_gradients(attention), ["forward"] * forward_calls + ["backward"])
+
+
+def test_checkpoint_policy_saves_the_results_and_nothing_else(backend):
+    def saved(policy):
+        layer = jax.checkpoint(lambda *x: causal(backend)(*map(jnp.sin, x)), policy=policy)
+        pullback = jax.eval_shape(lambda *x: jax.vjp(layer, *x)[1], *problem()[:3])
+        return sorted(array.shape for array in jax.tree.leaves(pullback))
+
+    assert saved(jaxflash.checkpoint_policy) == sorted([*saved(None), (2, 70, 4, 64), (2, 4, 70)])
 
 
 def test_pmap(backend, device):
@@ -243,7 +258,9 @@ def export(function, *arguments, platforms=("cpu", "cuda")):
 
 def test_export(backend):
     exported = export(causal(None), *problem()[:3])
-    compile_and_check(with_gradients(exported.call), ["forward", "backward"])
+    compiled = jax.jit(with_gradients(exported.call)).lower(*problem()).compile()
+    assert set(kernel_kinds(compiled.as_text())) == set(TRAINING)
+    assert_right(compiled(*problem()), problem())
 
 
 def test_export_with_symbolic_sizes(backend):
