@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import BF16, F32, F64, TOKENS
+from cases import BF16, F32, F64, TOKENS, check, normal, tokens
 from jax import ShapeDtypeStruct as Type
 from programs import lowered_text, native_calls
 
 import jaxflash
-from jaxflash import _backends, _library
+from jaxflash import _backends, _library, _native
 
 
 def gpu(capability, kind="Test GPU"):
@@ -167,6 +167,24 @@ def test_only_narrow_types_pad_the_head_size_and_get_an_accumulator(dtype, padde
     assert forward.operands["key"] == backward.results["key_gradient"] == f"2x1000x8x{padded}"
     assert float(forward.attributes["scale"]) == pytest.approx(1 / 6)
     assert ("query_accumulator" in backward.results) == (dtype == BF16)
+
+
+def test_padding_and_sums_around_the_cuda_call_give_right_values(monkeypatch):
+    """The CPU's kernels stand in for the GPU's. Repeating the keys gives their gradient G heads."""
+    run, call = _native.run, _native._call
+
+    def on_cpu(target, buffers, results, attributes):
+        assert buffers["query"].shape[-1] == 16 and buffers["value"].shape[-1] == 24
+        if "key_gradient" in results:
+            buffers = buffers | {name: jnp.repeat(buffers[name], 3, 2) for name in ("key", "value")}
+        results = {name: array for name, array in results.items() if name != "workspace"}
+        return call(target, buffers, results, attributes)
+
+    monkeypatch.setattr(_native, "run", lambda kind, _, *rest: run(kind, "cuda", *rest))
+    monkeypatch.setattr(_native, "_call", on_cpu)
+    arrays = tokens(BF16, queries=150, keys=170, heads=6, key_heads=2, size=13, value_size=21)
+    bias = normal(7, (1, 6, 150, 170), BF16)
+    check("cpu", *arrays, bias=bias, wrt=(*TOKENS, "bias"), deterministic_backward=True)
 
 
 def test_workspace_holds_every_term(x64):
