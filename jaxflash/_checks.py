@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Shape
 
-_TOKEN_DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+_TOKEN_DTYPES = tuple(np.dtype(kind) for kind in (jnp.bfloat16, np.float16, np.float32, np.float64))
 _IMPLEMENTATIONS = (None, "sm90", "cpu", "xla")
 _INT32 = np.iinfo(np.int32)
 
