@@ -68,6 +68,7 @@ struct Mask {
   Tokens keys;
   int64_t window_left = kOpenWindow;
   int64_t window_right = kOpenWindow;  // 0 when causal
+  const int32_t* windows = nullptr;  // [B,2]: a further left and right side, which may be negative
   int64_t query_offset = 0;
   const int32_t* query_offsets = nullptr;  // [B], added to `query_offset`
   PairArray array;                         // one byte an element
@@ -93,8 +94,11 @@ struct Mask {
     if (row >= tokens<kRows>().length(b)) return {};
     const int64_t columns = tokens<opposite(kRows)>().length(b);
     const int64_t center = diagonal<kRows>(b, row);
-    const int64_t before = kRows == Side::kQueries ? window_left : window_right;
-    const int64_t after = kRows == Side::kQueries ? window_right : window_left;
+    const int64_t left = windows ? smaller<int64_t>(window_left, windows[2 * b]) : window_left;
+    const int64_t right =
+        windows ? smaller<int64_t>(window_right, windows[2 * b + 1]) : window_right;
+    const int64_t before = kRows == Side::kQueries ? left : right;
+    const int64_t after = kRows == Side::kQueries ? right : left;
     return {static_cast<int>(clamped<int64_t>(center - before, 0, columns)),
             static_cast<int>(clamped<int64_t>(center + after + 1, 0, columns))};
   }
