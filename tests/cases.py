@@ -73,12 +73,18 @@ def cotangents(query, value):
     )
 
 
+def quick_compilation(query):
+    """On the CPU, optimising a small problem's machine code takes far longer than running it."""
+    is_on_cpu = getattr(jax.config.jax_default_device, "platform", None) == "cpu"
+    return {"xla_backend_optimization_level": 0} if is_on_cpu and query.size < 2**20 else None
+
+
 def prepare(function, arguments, wrt, cotangent, lse_cotangent):
     """Jits `function`, with its arrays traced and all else static; returns a call to repeat."""
     is_array = jax.tree.map(lambda x: isinstance(x, np.ndarray | jax.Array), arguments)
     traced = {name: x for name, x in arguments.items() if any(jax.tree.leaves(is_array[name]))}
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=quick_compilation(arguments["query"]))
     def results(traced, cotangent, lse_cotangent):
         def call(wanted):
             output, lse = function(**{**arguments, **traced, **wanted}, return_residual=True)

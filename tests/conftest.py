@@ -1,4 +1,4 @@
-"""Devices, strict JAX settings and the markers that every test shares.
+"""The devices and the strict JAX settings that every test shares.
 
 A test runs on the CPU unless it has the `gpu` marker. One with a `backend` argument runs once for
 each value of `implementation`, on that back end's device.
@@ -24,11 +24,6 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 BACKENDS = ("cpu", "sm90", "xla")
 GPU_FAULT = r"illegal.(memory|address|instruction)|misaligned.address|launch.fail(ed|ure)"
-MARKERS = (
-    "gpu: runs on the GPU, and is skipped where there is none",
-    "backends(*names): limits the `backend` argument to these",
-    "sanitize: its GPU cases are among the few that scripts/sanitize runs",
-)
 
 
 @functools.cache
@@ -41,11 +36,6 @@ def find_gpu():
 
 def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-
-
-def pytest_configure(config):
-    for marker in MARKERS:
-        config.addinivalue_line("markers", marker)
 
 
 def pytest_generate_tests(metafunc):

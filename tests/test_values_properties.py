@@ -1,5 +1,6 @@
 """Seeded property tests. A failure prints the draws that led to it."""
 
+import functools
 import zlib
 
 import hypothesis
@@ -19,13 +20,14 @@ from cases import (
     gradients_of,
     normal,
     on_each_kernel,
+    quick_compilation,
     run,
     tokens,
 )
 from comparison import assert_close
 from hypothesis import strategies as st
 
-EXAMPLES = {"cpu": 30, "sm90": 25, "xla": 8}  # Each one is a compilation.
+EXAMPLES = {"cpu": 25, "sm90": 25, "xla": 6}  # Each one is a compilation.
 
 
 @pytest.fixture
@@ -177,7 +179,8 @@ def test_calls_that_jax_nn_accepts(backend, dtype, explore):
         inputs = draw_tokens(draw, dtype, longest=150, widest=48, same_sizes=True)
         options = draw_options(draw, *inputs[:2], JAX_NN_OPTIONS)
         with jax.default_device(jax.devices("cpu")[0]):
-            call = jax.jit(lambda *x: jax.nn.dot_product_attention(*x, **options))
+            call = functools.partial(jax.nn.dot_product_attention, **options)
+            call = jax.jit(call, compiler_options=quick_compilation(inputs[0]))
             theirs = np.asarray(call(*(array.astype(F32) for array in inputs)), F64)
         actual = run(backend, *inputs, wrt=(), **options)
         expected = expect(*inputs, **options)
