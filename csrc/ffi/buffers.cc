@@ -87,6 +87,7 @@ const Buffers::Row Buffers::kTable[] = {
     {"query_offsets", "B", Type::kInt32, kOptionalOperand, kOptionalOperand},
     {"query_lengths", "B", Type::kInt32, kOptionalOperand, kOptionalOperand},
     {"key_lengths", "B", Type::kInt32, kOptionalOperand, kOptionalOperand},
+    {"windows", "B2", Type::kInt32, kOptionalOperand, kOptionalOperand},
     {"query_segments", "BT", Type::kInt32, kOptionalOperand, kOptionalOperand, "key_segments"},
     {"key_segments", "BS", Type::kInt32, kOptionalOperand, kOptionalOperand, "query_segments"},
     {"query_shifts", "BT", Type::kInt32, kOptionalOperand, kOptionalOperand,

@@ -60,6 +60,7 @@ Status read_mask(const Frame& frame, const Buffers& buffers, Mask& mask) {
   mask.queries = tokens_of(buffers, "query", buffers.shape().queries);
   mask.keys = tokens_of(buffers, "key", buffers.shape().keys);
   mask.query_offsets = buffers.data<int32_t>("query_offsets");
+  mask.windows = buffers.data<int32_t>("windows");
   JAXFLASH_TRY(read<int64_t>(frame, "window_left", mask.window_left, 0, kOpenWindow));
   JAXFLASH_TRY(read<int64_t>(frame, "window_right", mask.window_right, 0, kOpenWindow));
   JAXFLASH_TRY(read<int64_t>(frame, "query_offset", mask.query_offset, -kMaxOffset, kMaxOffset));
