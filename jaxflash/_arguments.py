@@ -58,7 +58,7 @@ def check(
     _checks.check_tokens(*arrays.values())
     batched = arrays["query"].ndim == 4
     batch, queries, heads, head_size = _checks.in_rank(4, arrays["query"].shape)
-    keys = arrays["key"].shape[-3]
+    keys = _checks.in_rank(4, arrays["key"].shape)[1]
 
     if bias is not None:
         bias = _checks.real_array("bias", bias, ". Pass which keys are visible as mask=...")
@@ -69,10 +69,10 @@ def check(
 
     if isinstance(scale, jax.Array) or np.ndim(scale) > 0:
         arrays["scales"], scale = _checks.real_array("scale", scale), 1.0
-        if arrays["scales"].size != 1:
+        if arrays["scales"].size != 1 and arrays["scales"].shape != (batch, 1, 1, 1):
             raise ValueError(
-                f"scale must be one number, got shape {arrays['scales'].shape}. "
-                "To scale each head or token, multiply the query."
+                f"scale must be one number or have shape [B,1,1,1] = {(batch, 1, 1, 1)}, got shape "
+                f"{arrays['scales'].shape}. To scale each head or token, multiply the query."
             )
     scale = head_size**-0.5 if scale is None else _checks.number("scale", scale)
 
@@ -100,7 +100,10 @@ def check(
     if rate := _checks.dropout_rate(dropout_rate):
         arrays["dropout_key"] = _checks.dropout_key(dropout_key, rate)
 
-    left, right = _checks.window(local_window_size)
+    left, right, windows = _checks.window(local_window_size)
+    if windows is not None:
+        arrays["windows"] = windows
+
     options = Options(
         implementation=_checks.implementation(implementation),
         scale=scale,
@@ -132,19 +135,17 @@ def arrange(arrays: Arrays) -> Arrays:
         elif layout.broadcasts and (name != "bias" or array.dtype != query.dtype):
             array = array.astype(real_type(query.dtype))
         if name == "scales":
-            array = array.reshape(())
+            array = array.reshape(array.size)
         operands[name] = jnp.expand_dims(array, range(1 + len(layout.axes) - array.ndim))
     return operands
 
 
 def _tokens(name: str, value: Any, letters: str) -> jax.Array:
     array = _checks.as_array(name, value)
-    if array.ndim not in (3, 4):
-        hint = (
-            "Use jax.vmap for more batch axes" if array.ndim > 4 else "One head needs an axis too"
-        )
+    if array.ndim > 4:
         raise ValueError(
-            f"{name} must have shape [B,{letters}] or [{letters}], got {array.shape}. {hint}."
+            f"{name} must have shape [B,{letters}] or [{letters}], got {array.shape}. "
+            "Use jax.vmap for more batch axes."
         )
     return array
 

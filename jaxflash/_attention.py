@@ -13,7 +13,7 @@ from jaxflash._derivatives import attend
 from jaxflash._operands import Arrays, Options
 
 Implementation = Literal["sm90", "cpu", "xla"] | None
-Window = int | tuple[int | None, int | None] | None
+Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 
 
 @overload
@@ -83,7 +83,7 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the op
     Axes: B batch, T queries, S keys, N query heads, K key heads (a divisor of N), H and Hv head
     sizes. Query `i` has position `p = i + query_offset`, and sees key `j` if every mask allows it.
     Their logit is `softcap * tanh(scale * q.k / softcap) + bias - alibi_slopes * |p - j|`. A query
-    that sees no key gives zeros.
+    that sees no key gives zeros. As in `jax.nn`, absent leading axes have size one.
 
     Args:
         query: `[B,T,N,H]` or `[T,N,H]`, in bfloat16, float16, float32 or float64.
@@ -91,12 +91,13 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the op
         value: `[B,S,K,Hv]` or `[S,K,Hv]`, in the query's dtype.
         bias: Floats that broadcast to `[B,N,T,S]`. `-inf` hides a key.
         mask: Broadcasts to `[B,N,T,S]`. True, or not zero, where a key is visible.
-        scale: `H ** -0.5` by default. A Python number is fastest; a JAX scalar has a gradient.
+        scale: `H ** -0.5` by default. A Python number is fastest; a JAX scalar has a gradient,
+            as has `[B,1,1,1]`.
         is_causal: Keeps `j <= p`.
         query_seq_lengths: Integers `[B]`. Later queries are padding, which reaches no result.
         key_value_seq_lengths: Integers `[B]`. Later keys and values are padding.
         local_window_size: `(left, right)`, or one int for both, keeps
-            `p - left <= j <= p + right`. A side of None is open.
+            `p - left <= j <= p + right`. A side of None is open. Sides may be traced.
         implementation: None picks the kernels for the device. "sm90" and "cpu" force them, and
             "xla" is plain JAX, for any device.
         return_residual: Whether to return the log-sum-exp too.
@@ -143,15 +144,16 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the op
 def _attention(
     arrays: Arrays, options: Options, return_residual: bool
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    return present(*attend(arrange(arrays), options), arrays["query"].ndim == 4, return_residual)
+    return present(*attend(arrange(arrays), options), arrays["query"].ndim, return_residual)
 
 
 def present(
-    output: jax.Array, lse: jax.Array, batched: bool, return_residual: bool
+    output: jax.Array, lse: jax.Array, rank: int, return_residual: bool
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Puts the results of `attend` in their public form."""
-    if not batched:
-        output = jnp.squeeze(output, 0)
+    """Puts the results of `attend` in their public form, for a query with `rank` axes."""
+    if rank == 0 and output.size != 1:
+        rank = 1  # The value's head size needs its axis.
+    output = jnp.squeeze(output, tuple(range(4 - rank)))
     if not return_residual:
         return output
-    return output, jnp.swapaxes(lse if batched else jnp.squeeze(lse, 0), -1, -2)
+    return output, jnp.squeeze(jnp.swapaxes(lse, -1, -2), tuple(range(min(4 - rank, 3))))

@@ -75,8 +75,16 @@ def check_token_dtype(name: str, dtype: Any) -> None:
         raise TypeError(f"{name} must be one of {', '.join(map(str, _TOKEN_DTYPES))}, got {dtype}")
 
 
+def check_length_axis(name: str, array: jax.Array) -> None:
+    if array.ndim < 3:
+        raise ValueError(
+            f"{name} must have shape [..., length, heads, head size], got {array.shape}. "
+            "One head needs an axis too."
+        )
+
+
 def check_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
-    """Checks that `[B,T,N,H]`, `[B,S,K,H]` and `[B,S,K,Hv]` agree. Each may lack B."""
+    """Checks that `[B,T,N,H]`, `[B,S,K,H]` and `[B,S,K,Hv]` agree. Leading axes may be absent."""
     check_token_dtype("query's dtype", query.dtype)
     for name, array in (("key", key), ("value", value)):
         if array.dtype != query.dtype:
@@ -104,7 +112,11 @@ def check_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         refuse(
             f"query's heads ({heads}) must be a multiple of key's heads ({key_heads})",
             ". The layout is [batch, length, heads, head size]: "
-            "swap axes 1 and 2 of arrays that have the heads first.",
+            + (
+                "swap axes 1 and 2 of arrays that have the heads first."
+                if query.ndim > 2
+                else "one head needs an axis too."
+            ),
         )
     sizes = (batch, queries, keys, heads, head_size, value_size)
     if any(isinstance(size, int) and size > LARGEST_AXIS for size in sizes):
@@ -146,28 +158,47 @@ def implementation(value: Any) -> str | None:
     return value
 
 
-def window(value: Any) -> tuple[int, int]:
-    name = "local_window_size"
-    if isinstance(value, np.ndarray):
+def window(value: Any) -> tuple[int, int, jax.Array | None]:
+    """The left and right sides that are known while tracing, and int32 `[2]` if one is not."""
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         value = value.tolist()
-    sides = value if isinstance(value, tuple | list) else (value, value)
-    if len(sides) != 2:
-        raise ValueError(f"{name} must be an int or a pair (left, right), got {value!r}")
+    is_pair = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+    if is_pair and len(value) != 2:
+        raise ValueError(f"local_window_size must be an int or a pair (left, right), got {value!r}")
 
-    def side(size: Any) -> int:
-        size = _static(name, size, "int")
-        if size is None:
-            return OPEN_WINDOW
-        if isinstance(size, bool) or not isinstance(size, int):
-            raise TypeError(f"each side of {name} must be an int or None, got {value!r}")
-        if size < 0:
-            raise ValueError(
-                f"{name} must not be negative, got {value!r}. "
-                "For an open side, FlashAttention's -1 is None here."
-            )
-        return min(size, OPEN_WINDOW)
+    known, traced = [OPEN_WINDOW] * 2, {}
+    for index, side in enumerate(value if is_pair else (value, value)):
+        if isinstance(side, jax.core.Tracer):
+            traced[index] = _traced_side(side)
+        elif side is not None:
+            known[index] = _known_side(side, value)
+    sides = [traced.get(index, np.int32(_INT32.max)) for index in range(2)]
+    return known[0], known[1], jnp.stack(sides) if traced else None
 
-    return side(sides[0]), side(sides[1])
+
+def _known_side(side: Any, window: Any) -> int:
+    if isinstance(side, np.ndarray | np.generic | jax.Array) and side.size == 1:
+        side = side.item()
+    if isinstance(side, bool) or not isinstance(side, int | float):
+        raise TypeError(f"each side of local_window_size must be a number or None, got {window!r}")
+    if not side >= 0:
+        raise ValueError(
+            f"local_window_size must not be negative or NaN, got {window!r}. "
+            "For an open side, FlashAttention's -1 is None here."
+        )
+    return int(min(side, OPEN_WINDOW))
+
+
+def _traced_side(side: Any) -> jax.Array:
+    side = real_array("local_window_size", side)
+    if side.size != 1:
+        raise TypeError(
+            f"each side of local_window_size must be a number or None, got shape {side.shape}. "
+            "For a window that differs between batch entries, use jax.vmap."
+        )
+    if jnp.issubdtype(side.dtype, jnp.floating):
+        side = jnp.floor(side).astype(np.int32)  # XLA saturates this cast.
+    return to_int32(side).reshape(())
 
 
 def softcap(value: Any) -> float:

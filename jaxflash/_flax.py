@@ -85,6 +85,8 @@ def flax_attention(
 
     named = {"query": query, "key": key, "value": value}
     tokens = [_checks.as_array(name, array) for name, array in named.items()]
+    for name, array in zip(named, tokens, strict=True):
+        _checks.check_length_axis(name, array)
     dtype = jnp.result_type(*tokens, float) if dtype is None else dtype
     query, key, value = (array.astype(dtype) for array in tokens)
     if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:

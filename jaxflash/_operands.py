@@ -5,7 +5,7 @@ is one new row. The names are those of docs/native-interface.md.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,8 @@ Shape = tuple[Any, ...]  # Sizes may be symbolic under `jax.export`.
 class Layout(NamedTuple):
     """An array's axes, after the batch axes. Every array of a call has as many of those.
 
-    T queries, S keys, N query heads, K key heads, H head size, V value size, W seed words.
+    T queries, S keys, N query heads, K key heads, H head size, V value size, and W for two
+    words: a seed's, or a window's sides.
     """
 
     axes: str
@@ -39,6 +40,7 @@ LAYOUTS = {
     "query_offsets": Layout(""),
     "query_lengths": Layout(""),
     "key_lengths": Layout(""),
+    "windows": Layout("W"),
     "query_segments": Layout("T"),
     "key_segments": Layout("S"),
     "query_shifts": Layout("T"),
@@ -126,9 +128,9 @@ def is_empty(arrays: Mapping[str, Any]) -> bool:
     return any(size == 0 for name in ("query", "key") for size in arrays[name].shape)
 
 
-def needs_positions(arrays: Iterable[str], options: Options) -> bool:
+def needs_positions(arrays: Container[str], options: Options) -> bool:
     """Whether offsets and shifts can change the results."""
-    return options.has_window or "alibi_slopes" in arrays
+    return options.has_window or "windows" in arrays or "alibi_slopes" in arrays
 
 
 def sum_to(array: jax.Array, shape: Shape) -> jax.Array:

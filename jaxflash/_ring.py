@@ -85,7 +85,8 @@ def ring_attention(  # type: ignore[misc]  # The overloads abridge the options.
             in the order of `to_zigzag`, which spreads causal work evenly.
         scale: `H ** -0.5` by default. A JAX scalar has a gradient.
         is_causal: Hides the keys that come later in the whole sequence.
-        local_window_size: `(left, right)` or one int for both. Keys travel only as far as it needs.
+        local_window_size: `(left, right)` or one int for both, not traced. Keys travel only as far
+            as it needs.
         segment_ids: This device's ids, `[B,T]` or a pair `([B,T], [B,S])`. A document may span
             devices. A negative id marks padding.
         softcap: A positive bound on the scaled dot products.
@@ -109,6 +110,14 @@ def ring_attention(  # type: ignore[misc]  # The overloads abridge the options.
         implementation=implementation,
         deterministic_backward=deterministic_backward,
     )
+    for name in ("query", "key", "value"):
+        _checks.check_length_axis(name, arrays[name])
+    if "windows" in arrays:
+        raise TypeError(
+            "local_window_size must hold Python ints, since the ring's steps are planned while "
+            "tracing; got a traced value. List it in static_argnames, or choose between calls "
+            "with jax.lax.cond."
+        )
     schedule = Schedule(
         axis_name=axis_name,
         size=size_of_ring(axis_name),
@@ -153,4 +162,4 @@ def _ring_attention(
         # Outside the custom rule, so that a replicated operand's gradient is summed over devices.
         axes = varying_axes((operands, jax.lax.axis_index(passes.schedule.axis_name)))
         results = differentiable(passes, vary(operands, axes))
-    return present(*results, arrays["query"].ndim == 4, return_residual)
+    return present(*results, arrays["query"].ndim, return_residual)

@@ -5,22 +5,22 @@ Arrays within a tile broadcast to `[..., N, T, S]`. csrc/core states the same ru
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxflash import _dropout
 from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Arrays, Options, layout_of, real_type
 
 _FAR = LARGEST_AXIS + 1  # beyond the distance between any query's index and any key's
-_INT32 = np.iinfo(np.int32)
 
 
-def _saturated_sum(array: jax.Array, constant: int) -> jax.Array:
-    """`clip(array + constant, -_FAR, _FAR)` in int32, for a constant of any size."""
-    low, high = max(-_FAR - constant, _INT32.min), min(_FAR - constant, _INT32.max)
-    if low > high:
-        return jnp.full_like(array, _FAR if constant > 0 else -_FAR)
-    # The true sum fits, so wrapping around gives it.
-    return jnp.clip(array, low, high) + np.int64(constant).astype(np.int32)
+def _saturated_sum(
+    array: jax.Array, constant: int, side: jax.Array | int = 0, sign: int = 1
+) -> jax.Array:
+    """`clip(array + constant + sign * side, -_FAR, _FAR)` in int32, for a constant below 2**46."""
+    # The upper and lower 16 bits are summed apart, so that nothing overflows.
+    upper = (array >> 16) + (constant >> 16) + sign * (side >> 16)
+    lower = (array & 0xFFFF) + (constant & 0xFFFF) + sign * (side & 0xFFFF)
+    limit = (_FAR >> 16) + 3  # further than `lower` can bring back
+    return jnp.clip(jnp.clip(upper, -limit, limit) * 2**16 + lower, -_FAR, _FAR)
 
 
 class Tile:
@@ -126,6 +126,10 @@ class Tile:
             visible &= ahead >= _saturated_sum(offset, options.query_offset - options.window_left)
         if options.window_right < OPEN_WINDOW:
             visible &= ahead <= _saturated_sum(offset, options.query_offset + options.window_right)
+        if "windows" in self.arrays:
+            left, right = (self._spread(self.arrays["windows"][..., side], "") for side in (0, 1))
+            visible &= ahead >= _saturated_sum(offset, options.query_offset, left, sign=-1)
+            visible &= ahead <= _saturated_sum(offset, options.query_offset, right)
         if "query_segments" in self.arrays:
             segments = self._operand("query_segments")
             visible &= (segments == self._operand("key_segments")) & (segments >= 0)

@@ -98,7 +98,7 @@ def _varlen_attention(
         operands[f"{side}_segments"], operands[f"{side}_lengths"] = segments[None], offsets[-1:]
         if needs_positions(operands, options) and not is_aligned:
             operands[f"{side}_shifts"] = shifts[segments + 1][None]
-    return present(*attend(operands, options), False, return_residual)
+    return present(*attend(operands, options), 3, return_residual)
 
 
 def _packed(name: str, value: Any) -> jax.Array:

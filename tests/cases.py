@@ -81,13 +81,18 @@ def quick_compilation(query):
 
 def prepare(function, arguments, wrt, cotangent, lse_cotangent):
     """Jits `function`, with its arrays traced and all else static; returns a call to repeat."""
-    is_array = jax.tree.map(lambda x: isinstance(x, np.ndarray | jax.Array), arguments)
-    traced = {name: x for name, x in arguments.items() if any(jax.tree.leaves(is_array[name]))}
+    arrays = jax.tree.map(lambda x: x if isinstance(x, np.ndarray | jax.Array) else None, arguments)
+    traced = {name: x for name, x in arrays.items() if jax.tree.leaves(x)}
 
     @functools.partial(jax.jit, compiler_options=quick_compilation(arguments["query"]))
     def results(traced, cotangent, lse_cotangent):
+        given = {
+            name: jax.tree.map(lambda known, x: known if x is None else x, arguments[name], tree)
+            for name, tree in traced.items()
+        }
+
         def call(wanted):
-            output, lse = function(**{**arguments, **traced, **wanted}, return_residual=True)
+            output, lse = function(**{**arguments, **given, **wanted}, return_residual=True)
             return (output, None if lse_cotangent is None else lse), lse
 
         wanted = {name: traced[name] for name in wrt}

@@ -68,6 +68,10 @@ def lengths(p):
     )
 
 
+def traced(*values):
+    return tuple(np.array(value, np.int32) for value in values)
+
+
 def dropout(rate=0.25):
     return dict(dropout_rate=rate, dropout_key=DROPOUT_KEY)
 
@@ -89,6 +93,15 @@ INTERVALS = {
     "window_vast": lambda p: dict(local_window_size=(2**31 - 1, 2**45), query_offset=int32(-9, 9)),
     "window_causal": lambda p: dict(local_window_size=(33, 50), is_causal=True, query_offset=60),
     "window_beyond_keys": lambda p: dict(local_window_size=(20, 0), query_offset=p.keys - 30),
+    "window_traced": lambda p: dict(local_window_size=traced(70, 21)),
+    "window_traced_int": lambda p: dict(local_window_size=traced(9)[0], query_offset=int32(-9, 60)),
+    "window_traced_left": lambda p: dict(local_window_size=(*traced(33), None), is_causal=True),
+    "window_traced_right": lambda p: dict(local_window_size=(40, *traced(5)), query_offset=60),
+    "window_traced_negative": lambda p: dict(local_window_size=traced(-3, 140)),
+    "window_traced_empty": lambda p: dict(local_window_size=traced(4, -9)),
+    "window_traced_extreme": lambda p: dict(
+        local_window_size=traced(2**31 - 1, 2**31 - 1), query_offset=int32(-(2**31), 2**31 - 1)
+    ),
     "lengths": lengths,
     "query_lengths": lambda p: dict(query_seq_lengths=int32(0, p.queries // 2)),
     "key_lengths": lambda p: dict(key_value_seq_lengths=int32(1, 0)),
@@ -119,6 +132,7 @@ SCORES = {
     "scale_zero": lambda p: dict(scale=0.0, is_causal=True),
     "scale_traced": lambda p: dict(scale=np.array(0.15, p.real), is_causal=True),
     "scale_traced_zero": lambda p: dict(scale=np.array(0, p.real), is_causal=True),
+    "scale_per_entry": lambda p: dict(scale=np.array([0.15, -0.1], p.real).reshape(2, 1, 1, 1)),
     "softcap": lambda p: dict(softcap=1.5),
     "softcap_wide": lambda p: dict(softcap=50.0, is_causal=True),
     "bias": lambda p: dict(bias=bias(p, (2, p.heads, p.queries, p.keys))),

@@ -75,7 +75,7 @@ def attention(
             v=by_head(value, live_keys),
             do=None if cotangent is None else by_head(cotangent, live_queries),
             dlse=by_head(np.asarray(lse_cotangent)[..., None], live_queries),
-            scale=np.asarray(head_size**-0.5 if scale is None else scale, np.float64).reshape(()),
+            scale=np.asarray(head_size**-0.5 if scale is None else scale, np.float64),
             bias=np.asarray(0 if bias is None else bias, np.float64),
             slopes=per_head(alibi_slopes, 0),
             sinks=per_head(sinks, -np.inf),
@@ -150,7 +150,7 @@ def _gather(problem, terms):
         elif name == "lse":
             results[name] = array[..., 0].transpose(0, 2, 1)
         elif name in problem.shapes:
-            summed = array if name == "bias" else array.sum(axis=(2, 3))
+            summed = array if name in ("bias", "scale") else array.sum(axis=(2, 3))
             results[name] = _sum_to(summed, problem.shapes[name])
     return results
 

@@ -23,7 +23,7 @@ def ids(*shape):
 
 
 BAD_VALUES = [
-    (dict(query=zeros(5, 8)), r"query must have shape \[B,T,N,H\] or \[T,N,H\], got \(5, 8\)"),
+    (dict(query=zeros(5, 8), key=zeros(7, 8), value=zeros(7, 8)), "one head needs an axis too"),
     (dict(key=zeros(3, 2, 7, 2, 8)), r"key must have shape .*\(3, 2, 7, 2, 8\).*jax.vmap"),
     (dict(query=zeros(3, 5, 4, 8)), r"same batch size, got query \(3, 5, 4, 8\)"),
     (dict(query=zeros(5, 4, 8)), "same batch size"),
@@ -37,11 +37,13 @@ BAD_VALUES = [
     (dict(bias=zeros(1, 2, 4, 5, 7)), "bias must broadcast"),
     (dict(mask=zeros(2, 7)), r"mask must broadcast.*mask\[:, None, None, :\]"),
     (dict(mask=zeros(2, 5, 7)), r"mask must broadcast.*mask\[:, None\]"),
-    (dict(scale=zeros(4)), r"scale must be one number, got shape \(4,\)"),
+    (dict(scale=zeros(4)), r"scale must be one number .*, got shape \(4,\)"),
     (dict(scale=float("nan")), "scale must be finite"),
     (dict(query_seq_lengths=ids(3)), r"query_seq_lengths must have shape \[B\] = \(2,\), got \(3,"),
     (dict(key_value_seq_lengths=3), r"key_value_seq_lengths must have shape \[B\]"),
     (dict(local_window_size=(-1, 0)), "FlashAttention's -1 is None here"),
+    (dict(local_window_size=int32(-1, 0)), "local_window_size must not be negative"),
+    (dict(local_window_size=float("nan")), "local_window_size must not be negative or NaN"),
     (dict(local_window_size=-1), "local_window_size must not be negative"),
     (dict(local_window_size=(1, 2, 3)), r"an int or a pair \(left, right\), got \(1, 2, 3\)"),
     (dict(implementation="cudnn"), "implementation must be one of .*'cudnn'. None picks"),
@@ -75,7 +77,7 @@ BAD_TYPES = [
     (dict(return_residual=2), "return_residual must be True or False"),
     (dict(deterministic_backward="no"), "deterministic_backward must be True or False"),
     (dict(query_seq_lengths=zeros(2)), "query_seq_lengths must have an integer dtype, got float32"),
-    (dict(local_window_size=(1.5, 0)), "each side of local_window_size must be an int or None"),
+    (dict(local_window_size=("1", 0)), "each side of local_window_size must be a number or None"),
     (dict(local_window_size=True), "each side of local_window_size"),
     (dict(query_offset=1.0), "query_offset must have an integer dtype"),
     (dict(segment_ids=(zeros(2, 5), ids(2, 7))), r"segment_ids\[0\] must have an integer dtype"),
@@ -94,11 +96,29 @@ def test_bad_argument(error, changes, message):
 
 @pytest.mark.parametrize(
     "name, value",
-    [("is_causal", True), ("local_window_size", (1, 0)), ("softcap", 5.0), ("dropout_rate", 0.1)],
+    [("is_causal", True), ("softcap", 5.0), ("dropout_rate", 0.1)],
 )
 def test_static_option_that_is_traced(name, value):
     with pytest.raises(TypeError, match=f"{name} must be a Python .* static_argnames"):
         jax.jit(jaxflash.dot_product_attention)(**GOOD, **{name: value})
+
+
+@pytest.mark.parametrize(
+    "window, error, message",
+    [
+        (ids(3), ValueError, "an int or a pair"),
+        ((ids(2), 0), TypeError, r"each side .* got shape \(2,\).*jax.vmap"),
+        (True, TypeError, "local_window_size must have a float or integer dtype, got bool"),
+    ],
+)
+def test_bad_traced_window(window, error, message):
+    with pytest.raises(error, match=message):
+        jax.jit(jaxflash.dot_product_attention)(**GOOD, local_window_size=window)
+
+
+def test_negative_window_in_a_concrete_array():
+    with pytest.raises(ValueError, match="local_window_size must not be negative"):
+        jaxflash.dot_product_attention(**GOOD, local_window_size=(jnp.int32(-1), 0))
 
 
 def test_axis_too_long_for_the_kernels():
@@ -143,6 +163,7 @@ def test_signature_starts_with_that_of_jax_nn():
         dict(scale=np.float32(0.3), is_causal=np.True_),
         dict(scale=2, is_causal=None),
         dict(scale=np.full((1,), 0.3, F32), local_window_size=[1, 2]),
+        dict(scale=np.float32([0.3, 0.6]).reshape(2, 1, 1, 1), local_window_size=(1.5, np.inf)),
         dict(key_value_seq_lengths=[3, 7], bias=normal(4, (7,), np.float16)),
     ],
 )
@@ -151,6 +172,41 @@ def test_unusual_spellings_that_jax_nn_accepts(options):
         expected = jax.nn.dot_product_attention(**GOOD, **options)
     actual = jaxflash.dot_product_attention(**GOOD, **options)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    "window", [int32(2, 1), np.uint8([1, 2]), np.float32([1.5, np.inf]), (int32(1), np.int32(0))]
+)
+def test_window_in_arrays_as_jax_nn(backend, window, is_traced):
+    def attention(window):
+        return jaxflash.dot_product_attention(
+            **GOOD, local_window_size=window, implementation=backend
+        )
+
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+    ):
+        expected = jax.nn.dot_product_attention(**GOOD, local_window_size=window)
+    actual = (jax.jit(attention) if is_traced else attention)(jax.device_put(window))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "query, key",
+    [((4, 8), (7, 2, 8)), ((8,), (1, 7, 1, 8)), ((), (7, 1, 1)), ((5, 4, 8), (2, 8)), ((8,), (8,))],
+)
+def test_absent_leading_axes_as_jax_nn(query, key):
+    def results(function):
+        inputs = normal(1, query), normal(2, key), normal(3, key)
+        gradients = jax.grad(lambda inputs: jnp.sin(function(*inputs)).sum())(inputs)
+        return *function(*inputs, return_residual=True), *gradients
+
+    expected = jax.jit(results, static_argnums=0)(jax.nn.dot_product_attention)
+    for ours, theirs in zip(results(jaxflash.dot_product_attention), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])

@@ -85,6 +85,19 @@ def test_nnx_decodes_as_it_trains():
     assert_same(np.concatenate(steps, 1), layer(x, decode=False, is_causal=True))
 
 
+def test_traced_window():
+    x, window = normal(1, (3, 2, 20, 2, 8)), np.tri(20) - np.tri(20, k=-4)
+    ours = jax.jit(lambda left: flax_attention(x, x, x, local_window_size=(left, 0)))
+    assert_same(
+        ours(3), jax.jit(linen.dot_product_attention)(x, x, x, mask=window[None, None, None])
+    )
+
+
+def test_tokens_need_a_length_axis():
+    with pytest.raises(ValueError, match=r"query must have shape .*got \(5, 8\). One head"):
+        flax_attention(*[normal(1, (5, 8))] * 3)
+
+
 def test_linen_takes_bound_options():
     x, window = normal(1, (2, 20, 16)), np.tri(20) - np.tri(20, k=-4)
     layer = linen_layer(functools.partial(flax_attention, local_window_size=(3, 0)))

@@ -195,3 +195,18 @@ def test_lengths_that_cannot_be_planned(length, error, message):
     ring = jax.vmap(partial(ring_attention, axis_name="ring"), axis_name="ring")
     with pytest.raises(error, match=message):
         jax.eval_shape(ring, *[jax.ShapeDtypeStruct((4, length, 1, 1), F32)] * 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "error", "message"),
+    [
+        ((4, 8, 1, 8), TypeError, "local_window_size must hold Python ints.*traced"),
+        ((4, 8, 8), ValueError, "One head needs an axis too"),
+    ],
+)
+def test_traced_window_or_no_length_axis(shape, error, message):
+    def ring(x, window):
+        return ring_attention(x, x, x, axis_name="ring", local_window_size=window)
+
+    with pytest.raises(error, match=message):
+        jax.eval_shape(jax.vmap(ring, (0, None), axis_name="ring"), np.zeros(shape, F32), 3)

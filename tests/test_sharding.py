@@ -271,7 +271,8 @@ def test_program_with_two_meshes():
 @pytest.mark.backends("cpu", "xla")
 @pytest.mark.parametrize("spec", [BY_BATCH_AND_HEADS, P(None, "y", "x")], ids=["heads", "queries"])
 @pytest.mark.parametrize("kind", MESH_KINDS)
-def test_every_option_under_sharding(backend, kind, spec):
+@pytest.mark.parametrize("window_is_traced", [False, True])
+def test_every_option_under_sharding(backend, kind, spec, window_is_traced):
     """Offsets, lengths and dropout's pattern must follow the global indices."""
     mesh = make_mesh(kind, x=2, y=4)
     query, key, value, cotangent = problem(4)
@@ -293,7 +294,8 @@ def test_every_option_under_sharding(backend, kind, spec):
         segment_ids=runs((16,), (5, 11), (9, 7), (1, 15)),
         dropout_key=jax.random.key(3),
     )
-    static = dict(local_window_size=(7, 2), softcap=4.0, dropout_rate=0.25)
+    static = dict(softcap=4.0, dropout_rate=0.25)
+    (fixed if window_is_traced else static)["local_window_size"] = (7, 2)
 
     @jax.jit
     def step(moving, fixed, cotangent, lse_cotangent):
@@ -321,6 +323,8 @@ def test_options_add_no_collective(backend, kind):
         mask=(coin(7, (BATCH, 1, LENGTH, LENGTH)), P("x")),
         segment_ids=(np.zeros((BATCH, LENGTH), np.int32), P("x")),
         key_value_seq_lengths=(int32(1, 2, 3, 4), P()),
+        local_window_size=(int32(7, 2), P()),
+        scale=(normal(9, (BATCH, 1, 1, 1)), P("x")),
         sinks=(normal(8, (HEADS,)), P()),
         dropout_key=(jax.random.key(0), P()),
     )

@@ -87,6 +87,7 @@ def mappable():
         scale=np.float32([0.1, 0.15, 0.2]),
         sinks=normal(8, (3, 4)),
         query_offset=int32(0, 20, -3),
+        local_window_size=(int32(200, 30, 7), int32(0, 5, -2)),
         key_value_seq_lengths=int32((90, 50), (1, 89), (64, 65)),
         segment_ids=(
             np.stack([runs((30, 40), (n, 70 - n)) for n in (5, 9, 60)]),
@@ -113,7 +114,7 @@ def example_step(backend, arguments):
         "query",
         "key value",
         "bias",
-        "mask sinks",
+        "mask sinks local_window_size",
         "scale query_offset key_value_seq_lengths segment_ids",
         "cotangent",
         "query key value bias mask cotangent",

@@ -62,7 +62,11 @@ def check_packed(backend, inputs, query_bounds, key_bounds, **options):
 
 @on_each_kernel
 @pytest.mark.parametrize(
-    "name", ["full", "causal", "window", "scale_traced", "softcap", "alibi", "sinks", "dropout"]
+    "name",
+    [
+        *("full", "causal", "window", "window_traced", "scale_traced"),
+        *("softcap", "alibi", "sinks", "dropout"),
+    ],
 )
 def test_sequences_align_bottom_right(backend, dtype, name):
     inputs = tokens(dtype, batch=1, queries=330, keys=420, key_heads=1, size=32)
