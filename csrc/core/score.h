@@ -14,7 +14,7 @@ namespace jaxflash {
 // Whether a kernel may take maxima and hide keys first, and multiply by `factor` afterwards.
 template <class Real>
 JAXFLASH_INLINE bool can_defer(Real factor) {
-  return factor > Real{1e-30f} && factor < Real{1e30f};
+  return factor > Real{1e-10f} && factor < Real{1e10f};
 }
 
 // The arrays are optional and, but for the bias, of the call's real type.

@@ -13,16 +13,23 @@ struct FinishedRow {
   Real lse;
 };
 
+struct PreciseMath {
+  JAXFLASH_INLINE static auto exp(auto x) { return std::exp(x); }
+  JAXFLASH_INLINE static auto log(auto x) { return std::log(x); }
+  JAXFLASH_INLINE static auto divide(auto x, auto y) { return x / y; }
+};
+
 // `sum` is the sum of `exp(x - maximum)` over the row's visible logits: zero, with a maximum of
-// -inf, when there is none. `sink` is -inf when there is none.
-template <class Real>
+// -inf, when there is none. A maximum that is a little low does no harm. `sink` is -inf when there
+// is none.
+template <class Real, class Math = PreciseMath>
 JAXFLASH_INLINE FinishedRow<Real> finish_row(Real maximum, Real sum, Real sink) {
   if (sum == 0) return {0, sink};
-  if (sink == -INFINITY) return {1 / sum, maximum + std::log(sum)};
+  if (sink == -INFINITY) return {Math::divide(Real{1}, sum), maximum + Math::log(sum)};
   const Real top = larger(maximum, sink);
-  const Real weight = std::exp(maximum - top);
-  const Real total = sum * weight + std::exp(sink - top);
-  return {weight / total, top + std::log(total)};
+  const Real weight = Math::exp(maximum - top);
+  const Real total = sum * weight + Math::exp(sink - top);
+  return {Math::divide(weight, total), top + Math::log(total)};
 }
 
 // What the backward pass subtracts from a row's logits to get `log p`. A row that saw nothing gets

@@ -110,8 +110,9 @@ Status forward(const ForwardCall& call, Stream stream) {
 }
 
 Status backward(const BackwardCall& call, Stream stream) {
-  JAXFLASH_TRY(check_alignment(call.attention, {call.output.data, call.output_cotangent.data,
-                                call.query_gradient.data, call.key_gradient.data, call.value_gradient.data}));
+  JAXFLASH_TRY(check_alignment(
+      call.attention, {call.output.data, call.output_cotangent.data, call.query_gradient.data,
+                       call.key_gradient.data, call.value_gradient.data}));
   return run(call, stream, exact::backward, kHopperBackward);
 }
 

@@ -22,7 +22,8 @@ __global__ void fill_lse(const __grid_constant__ ForwardCall call) {
 
 Status clear(const Attention& attention, const TokenArray& array, const Queue& queue) {
   const int64_t tokens = int64_t{attention.shape.batch} * array.tokens;
-  return fill_with_zeros(queue, array.data, tokens * array.token_stride() * size_of(attention.dtype));
+  return fill_with_zeros(queue, array.data,
+                         tokens * array.token_stride() * size_of(attention.dtype));
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ Status run_empty(const BackwardCall& call, const Queue& queue) {
   for (const TokenArray& gradient : {call.query_gradient, call.key_gradient, call.value_gradient}) {
     JAXFLASH_TRY(clear(attention, gradient, queue));
   }
-  JAXFLASH_TRY(fill_with_zeros(queue, call.bias_gradient.data, call.bias_gradient.size() * real_bytes));
+  JAXFLASH_TRY(
+      fill_with_zeros(queue, call.bias_gradient.data, call.bias_gradient.size() * real_bytes));
   return fill_with_zeros(queue, call.scale_gradient, row_count(attention.shape) * real_bytes);
 }
 

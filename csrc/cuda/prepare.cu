@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kDeltaThreads)
   for (int packet = member; packet < packets; packet += kTeamLanes) {
 #pragma unroll
     for (int i = 0; i < kTeamRows; ++i) {
-      const int64_t offset = smaller(first + i * kBlockTeams, parameters.rows - 1) * packets + packet;
+      const int64_t offset =
+          smaller(first + i * kBlockTeams, parameters.rows - 1) * packets + packet;
       const Elements output = static_cast<const Elements*>(call.output.data)[offset];
       const Elements cotangent = static_cast<const Elements*>(call.output_cotangent.data)[offset];
 #pragma unroll
@@ -142,10 +143,13 @@ Status prepare(const BackwardCall& call, const Queue& queue, Prepared& prepared)
   JAXFLASH_TRY(carver.check_size());
 
   const int64_t accumulator_rows = heads * round_up(shape.queries, 16);
-  JAXFLASH_TRY(fill_with_zeros(queue, call.query_accumulator, accumulator_rows * shape.head_size * real_bytes));
-  JAXFLASH_TRY(fill_with_zeros(queue, call.bias_gradient.data, call.bias_gradient.size() * real_bytes));
-  JAXFLASH_TRY(launch(queue, delta_kernel(attention), ceil_div<int64_t>(rows, kBlockTeams * kTeamRows),
-                      kDeltaThreads, 0, DeltaParameters{call, delta, prepared.counters, rows}));
+  JAXFLASH_TRY(fill_with_zeros(queue, call.query_accumulator,
+                               accumulator_rows * shape.head_size * real_bytes));
+  JAXFLASH_TRY(
+      fill_with_zeros(queue, call.bias_gradient.data, call.bias_gradient.size() * real_bytes));
+  JAXFLASH_TRY(launch(queue, delta_kernel(attention),
+                      ceil_div<int64_t>(rows, kBlockTeams * kTeamRows), kDeltaThreads, 0,
+                      DeltaParameters{call, delta, prepared.counters, rows}));
   return survey(attention, prepared.plan, queue);
 }
 

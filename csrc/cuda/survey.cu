@@ -34,7 +34,9 @@ struct Segments {
     int first;
   };
 
-  JAXFLASH_INLINE int runs(int side, int run) const { return ceil_div(sides[side].tokens.count, run); }
+  JAXFLASH_INLINE int runs(int side, int run) const {
+    return ceil_div(sides[side].tokens.count, run);
+  }
   int64_t warps(int run) const { return int64_t{batch} * (runs(0, run) + runs(1, run)); }
 
   // Past the last task, `b` is `batch`.
@@ -132,7 +134,8 @@ __global__ void find_coverage(const __grid_constant__ Granules granules) {
 #pragma unroll 8
   for (int i = lane_index(); i < kMaskGranule * kRowWords; i += kWarpSize) {
     const int64_t query = smaller(first_query + i / kRowWords, array.queries - 1);
-    const int key = smaller<int>(first_key + i % kRowWords * sizeof(Word), array.keys - sizeof(Word));
+    const int key =
+        smaller<int>(first_key + i % kRowWords * sizeof(Word), array.keys - sizeof(Word));
     const Word word = *reinterpret_cast<const Word*>(plane + query * array.keys + key);
 #pragma unroll
     for (const uint8_t visible : word.elements) found |= visible ? kSomeVisible : kSomeHidden;

@@ -1,7 +1,7 @@
 // The Hopper backward kernel, for either side.
 //
-// A block owns 128 rows: keys, for the key's and the value's gradients, or queries, for the query's.
-// Each step brings a tile of the other side, and the two sides run the same products:
+// A block owns 128 rows: keys, for the key's and the value's gradients, or queries, for the
+// query's. Each step brings a tile of the other side, and the two sides run the same products:
 //
 //                  rows   row_values   columns   column_values
 //   keys' side     k      v            q         do
@@ -16,7 +16,7 @@
 #pragma once
 
 #include "cuda/sm90/config.h"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/planner.cuh"
 #include "cuda/sm90/query_accumulator.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/tile/logits.cuh"
@@ -30,6 +30,8 @@ struct BackwardParameters {
   TensorMap row_values;
   TensorMap columns;
   TensorMap column_values;
+  Destination row_gradient;
+  Destination value_gradient;
   BackwardCall call;
   Scalars scalars;
   Plan plan;
@@ -44,6 +46,7 @@ struct Backward {
   static constexpr int kGroups = 2;
   static constexpr int kStages = Config::kTiling.stages;
   static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kColumns = Config::kTiling.columns;
   static constexpr int kHeadSize = Config::kWidths.head;
   static constexpr int kValueSize = Config::kWidths.value;
@@ -64,6 +67,19 @@ struct Backward {
   using Scores = Fragment<kColumns>;
   using PackedScores = PackedFragment<Element, kColumns>;
 
+  using ScoreTile = SharedTile<kRows, kCanFuse ? kColumns : kGroupRows>;
+
+  static constexpr int kRowBytes = RowTile::kBytes + (kRowGradient ? RowValueTile::kBytes : 0);
+  static constexpr int kColumnBytes = ColumnTile::kBytes + ColumnValueTile::kBytes;
+  static constexpr int kBytesTaken =
+      kRowBytes + kStages * kColumnBytes + (kCanFuse ? kGroups * ScoreTile::kBytes : 0);
+  static constexpr int kValueBoxBytes = kValueGradient ? WarpTile<kValueSize>::kBytes : 0;
+  static constexpr int kBoxBytes =
+      larger<int>(kValueBoxBytes + (kRowGradient ? WarpTile<kHeadSize>::kBytes : 0),
+                  kCanFuse * kSlabs * sizeof(Fragment<kHeadSize>) * kWarpSize);
+  using Box = OutboxIfRoom<kBoxBytes, kWarps, kBytesTaken>;
+  using Steps = Planner<kSide, kRows, kColumns, kGeneral, kStages + 2>;
+
   struct Nothing {};
   template <bool kNeeded, class Type>
   using Optional = std::conditional_t<kNeeded, Type, Nothing>;
@@ -73,76 +89,73 @@ struct Backward {
     ColumnTile columns[kStages];
     ColumnValueTile column_values[kStages];
     [[no_unique_address]] Optional<kRowGradient, RowValueTile> row_values;
-    [[no_unique_address]] Optional<kCanFuse, SharedTile<kRows, kColumns>[kGroups]> score_gradients;
-    Optional<kCanFuse && Config::kBulk, Outbox<kSlabs, kHeadSize>> outboxes[kGroups * kGroupWarps];
-    Optional<kOwnsKeys, ColumnStatistics<kColumns>> statistics[kStages];
-    StepLog<kStages> steps;
+    [[no_unique_address]] Optional<kCanFuse, ScoreTile[kGroups]> score_gradients;
+    Box outboxes[kWarps];
+    Optional<kOwnsKeys, StatisticsTable<kColumns>> statistics[kStages];
+    Steps steps;
     Ring<1> row_ring;                   // one use an item
-    Ring<kStages> column_ring;          // one use a step; also publishes `steps` and `statistics`
+    Ring<kStages> column_ring;          // one use a step; also publishes `statistics`
     Ring<kGroups> score_gradient_ring;  // one use a step; every warp writes, and one group reads
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
-  JAXFLASH_DEVICE static void produce(const BackwardParameters& parameters, Shared& shared) {
-    const Attention& attention = parameters.call.attention;
-    unsigned step = 0;
-    unsigned item = 0;
-    TileSource rows{};
-    TileSource columns{};
+  template <Side kWhich>
+  JAXFLASH_DEVICE static TileSource source_of(const Attention& attention, const Place& place) {
+    return {SequenceOrigin::of(attention.mask.tokens<kWhich>(), place.b),
+            kWhich == Side::kKeys ? attention.shape.key_head_of(place.head) : place.head,
+            kWhich == kSide ? place.row : place.column};
+  }
 
-    const auto begin = [&](const Place& place) {
-      const int key_head = attention.shape.key_head_of(place.head);
-      rows = {SequenceOrigin::of(attention.mask.tokens<kSide>(), place.b), place.b,
-              kOwnsKeys ? key_head : place.head, place.row};
-      columns = {SequenceOrigin::of(attention.mask.tokens<opposite(kSide)>(), place.b), place.b,
-                 key_head};
-      if (elected()) {  // The rows' buffers come free only when they are needed again.
-        RowTile::prefetch_to_l2(parameters.rows, rows);
-        if constexpr (kRowGradient) RowValueTile::prefetch_to_l2(parameters.row_values, rows);
-      }
-    };
-    const auto emit = [&](Step next) {
-      if constexpr (kGeneral) prefetch_arrays<kSide, kRows, kColumns>(attention, next);
+  JAXFLASH_DEVICE static void plan(const BackwardParameters& parameters, Shared& shared) {
+    const Attention& attention = parameters.call.attention;
+    shared.steps.plan(
+        attention.mask, parameters.plan, parameters.schedule, [&](const Place& place) {
+          const TileSource rows = source_of<kSide>(attention, place);
+          if (elected()) {  // The rows' buffers come free only when they are needed again.
+            RowTile::prefetch_to_l2(parameters.rows, rows);
+            if constexpr (kRowGradient) RowValueTile::prefetch_to_l2(parameters.row_values, rows);
+          }
+        });
+  }
+
+  JAXFLASH_DEVICE static void load(const BackwardParameters& parameters, Shared& shared) {
+    const Attention& attention = parameters.call.attention;
+    unsigned item = 0;
+    shared.steps.follow([&](unsigned step, const Step& next) {
+      const Place& place = next.place;
       const unsigned stage = step % kStages;
-      columns.token = next.place.column;
+      Steps::prefetch_arrays(attention, next);
+      const TileSource columns = source_of<opposite(kSide)>(attention, place);
       if constexpr (kOwnsKeys) {
-        columns.head = next.place.head;
-        QueryStatistics<ColumnStatistics<kColumns>::kPerLane> statistics;
-        statistics.load(parameters.call, parameters.delta, next.place,
-                        next.place.column + lane_index(), kWarpSize);
-        if (statistics.settle()) next.flags |= Step::kLargeLogits;
+        QueryStatistics<StatisticsTable<kColumns>::kPerLane> statistics;
+        statistics.load(parameters.call, parameters.delta, place, place.column + lane_index(),
+                        kWarpSize);
+        statistics.settle();
         shared.column_ring.acquire(step);
         shared.statistics[stage].assign(statistics);
       } else {
         shared.column_ring.acquire(step);
       }
-      constexpr int kColumnBytes = ColumnTile::kBytes + ColumnValueTile::kBytes;
       shared.column_ring.publish(step, kColumnBytes, [&](uint64_t* barrier) {
         shared.columns[stage].load(parameters.columns, columns, barrier);
         shared.column_values[stage].load(parameters.column_values, columns, barrier);
-        shared.steps[step] = next;
       });
-      ++step;
       if (!(next.flags & Step::kFirst)) return;
-      constexpr int kRowBytes = RowTile::kBytes + (kRowGradient ? RowValueTile::kBytes : 0);
+      const TileSource rows = source_of<kSide>(attention, place);
       shared.row_ring.acquire(item);
       shared.row_ring.publish(item, kRowBytes, [&](uint64_t* barrier) {
         shared.rows.load(parameters.rows, rows, barrier);
         if constexpr (kRowGradient) shared.row_values.load(parameters.row_values, rows, barrier);
       });
       ++item;
-    };
-    for_each_step<kSide, kRows, kColumns, kGeneral>(attention.mask, parameters.plan,
-                                                    parameters.schedule, begin, emit);
-    shared.column_ring.acquire(step);
-    shared.column_ring.publish(step, 0, [&](uint64_t*) { shared.steps[step].flags = Step::kStop; });
+    });
   }
 
   // Turns `scores` into p after dropout and `cotangents` from dp into ds, with every option.
   template <class Statistics, class Hide>
   JAXFLASH_DEVICE static void differentiate(const BackwardParameters& parameters,
-                                            const Place& place, const Statistics& statistics,
-                                            bool large, Hide hide, Scores& scores,
+                                            const Place& place, const LogitTerms& terms,
+                                            Statistics& statistics, Hide hide, Scores& scores,
                                             Scores& cotangents) {
     const Attention& attention = parameters.call.attention;
     // The bias comes after the cap, so a launch for its gradient leaves the cap's slope out.
@@ -151,7 +164,9 @@ struct Backward {
     FragmentBits<kColumns> kept;
     if (attention.dropout.seeds) {
       kept = {};
-      each_dropout_decision<kSide, kColumns>(attention, place, [&](bool keep, int half, int slot) {
+      const FragmentDropout<kSide> dropout(attention, place);
+      scores.each([&](float, int half, int slot) {
+        const bool keep = dropout.keeps(half, slot);
         if (kValueGradient && keep) kept.set(half, slot);
         if (kRowGradient) cotangents(half, slot) *= keep ? parameters.scalars.keep_factor : 0.0f;
       });
@@ -159,12 +174,14 @@ struct Backward {
     if constexpr (kRowGradient) {
       cotangents.each([&](float& x, int half, int slot) { x -= statistics.delta(half, slot); });
     }
-    const float factor = make_logits<Element, kSide>(
-        attention, parameters.scalars, place, scores, [&](float tanh, int half, int slot) {
-          if (kRowGradient && !for_bias) cotangents(half, slot) *= fmaf(-tanh, tanh, 1.0f);
-        });
+    const float factor =
+        make_logits<Element, kSide>(attention.score, parameters.scalars, terms, place, scores,
+                                    [&](float tanh, int half, int slot) {
+                                      if (kRowGradient && !for_bias)
+                                        cotangents(half, slot) *= fmaf(-tanh, tanh, 1.0f);
+                                    });
     hide();
-    restore_probabilities(scores, factor, statistics, large);
+    restore_probabilities(scores, factor, statistics);
     if constexpr (kRowGradient) {
       cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
     }
@@ -186,20 +203,19 @@ struct Backward {
         start_transposed_sum<Element>(slabs[i], shared.score_gradients[step % kGroups], i,
                                       shared.rows);
       }
-      const Place place = shared.steps[step].place;
-      const int query = place.column + warp % kGroupWarps * kWarpRows;
+      const Place place = shared.steps.place_of(step);
+      float4* runs[kSlabs];
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) {
+        const int query = place.column + i * kGroupRows + warp % kGroupWarps * kWarpRows;
+        runs[i] = accumulator_run(call, place.b, place.head, query);
+      }
+      Box::drain();
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i) finish_products<0>(slabs[i]);
       shared.score_gradient_ring.release(step);
       done_reading();
-      if constexpr (Config::kBulk) {
-        shared.outboxes[warp].send(call, slabs, place.b, place.head, query);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kSlabs; ++i) {
-          add_directly(call, slabs[i], place.b, place.head, query + i * kGroupRows);
-        }
-      }
+      add_to_runs(shared.outboxes[warp], slabs, runs, call.attention.shape.head_size);
     }
   }
 
@@ -227,21 +243,25 @@ struct Backward {
     }
   }
 
-  JAXFLASH_DEVICE static void write_item(const BackwardParameters& parameters, const Place& place,
+  JAXFLASH_DEVICE static void write_item(const BackwardParameters& parameters, Box& outbox,
+                                         const Place& place,
                                          const Fragment<kHeadSize>& row_gradient,
                                          const Fragment<kValueSize>& value_gradient) {
     const BackwardCall& call = parameters.call;
     const int head = kOwnsKeys ? place.head / parameters.schedule.query_heads : place.head;
+    outbox.drain();
     if constexpr (kValueGradient) {
       const float factor = kGeneral ? parameters.scalars.keep_factor : 1.0f;
-      store_rows<Element>(value_gradient, {factor, factor}, call.value_gradient, place.b, head,
-                          place.row);
+      send_rows<Element>(outbox, value_gradient, {factor, factor}, parameters.value_gradient,
+                         place.b, head, place.row);
     }
-    const TokenArray& target = kOwnsKeys ? call.key_gradient : call.query_gradient;
-    if (kRowGradient && target.data) {
+    if constexpr (kRowGradient) {
       const float scale = kGeneral ? parameters.scalars.scale_of(call.attention.score, place.b)
                                    : parameters.scalars.scale;
-      store_rows<Element>(row_gradient, {scale, scale}, target, place.b, head, place.row);
+      if (parameters.row_gradient.array.data) {
+        send_rows<Element, kValueBoxBytes>(outbox, row_gradient, {scale, scale},
+                                           parameters.row_gradient, place.b, head, place.row);
+      }
     }
     if constexpr (kGeneral && !kOwnsKeys) {
       if (call.scale_gradient) write_scale_gradient(call, place, row_gradient);
@@ -259,26 +279,34 @@ struct Backward {
     Fragment<kValueSize> value_gradient;
     clear(row_gradient);
     clear(value_gradient);
-    RowStatistics row_statistics{};
-    bool large = false;
+    QueryStatistics<2> row_statistics{};
 
     unsigned item = 0;
+    int next_flags = shared.steps.await(0);
+    WarpSpans spans = shared.steps.spans_of(attention.mask, parameters.plan, 0, warp);
     for (unsigned step = 0;; ++step) {
-      shared.column_ring.await(step);
-      const int flags = uniform(shared.steps[step].flags);
-      if (flags & Step::kStop) break;
-      const bool first = flags & Step::kFirst;
-      const bool last = flags & Step::kLast;
-      const unsigned stage = step % kStages;
-      if (first) {
+      const int flags = next_flags;
+      if (flags & (Step::kFirst | Step::kStop)) {
+        if (flags & Step::kStop) break;
         if constexpr (!kOwnsKeys) {
           const Place place = shared.steps.place_of(step, warp);
           row_statistics.load(parameters.call, parameters.delta, place, place.row + row_in_warp(0),
-                              row_in_warp(1) - row_in_warp(0));
+                              8);
         }
         shared.row_ring.await(item);
       }
+      const bool first = flags & Step::kFirst;
+      const bool last = flags & Step::kLast;
+      const unsigned stage = step % kStages;
 
+      shared.column_ring.await(step);
+      auto statistics = [&] {
+        if constexpr (kOwnsKeys) {
+          return ColumnStatistics<kColumns, Config::kEarly>(shared.statistics[stage]);
+        } else {
+          return RowStatistics{row_statistics};
+        }
+      }();
       Scores scores;
       Scores cotangents;
       turns.take();
@@ -289,88 +317,77 @@ struct Backward {
       }
       turns.pass();
 
-      if (kOwnsKeys) large = flags & Step::kLargeLogits;
-      if (!kOwnsKeys && first) large = row_statistics.settle();
-      const auto& statistics = [&]() -> const auto& {
-        if constexpr (kOwnsKeys) {
-          return shared.statistics[stage];
-        } else {
-          return row_statistics;
-        }
-      }();
+      if (!kOwnsKeys && first) row_statistics.settle();
       FragmentBits<kColumns> visible;
       if (flags & Step::kPartial) {
-        const Place place = shared.steps.place_of(step, warp);
-        visible = visible_elements<kSide, kColumns>(attention.mask, parameters.plan, place);
-        if (kGeneral && flags & Step::kReadMask) {
-          apply_mask_array<kSide>(attention.mask.array, place, visible);
-        }
+        visible = shared.steps.visible(attention.mask, spans, step, flags, warp);
       }
       const auto hide = [&] {
         if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
       };
 
-      PackedScores weights;
-      PackedScores score_gradients;
-      const auto start_values = [&] {
-        if constexpr (kValueGradient) {
-          weights.assign(scores);
-          start_weighted_sum(value_gradient, !first, weights, shared.column_values[stage]);
-        }
-      };
-      constexpr bool kEarly = Config::kEarly && !kGeneral && kValueGradient;
       if constexpr (kGeneral) {
+        const Place place = shared.steps.place_of(step, warp);
+        const auto terms = LogitTerms::of<kSide>(attention, parameters.scalars, place);
+        statistics.fetch_deltas();
         finish_products<0>(scores);
         if constexpr (kRowGradient) pin(cotangents);
-        differentiate(parameters, shared.steps.place_of(step, warp), statistics, large, hide,
-                      scores, cotangents);
+        differentiate(parameters, place, terms, statistics, hide, scores, cotangents);
+        if (fused) shared.score_gradient_ring.acquire(step);
       } else {
         finish_products<kRowGradient>(scores);
         hide();
-        restore_probabilities(scores, parameters.scalars.scale, statistics, large);
-        if constexpr (kEarly) start_values();
+        restore_probabilities(scores, parameters.scalars.scale, statistics);
         if constexpr (kRowGradient) {
-          finish_products<kEarly>(cotangents);
+          if (fused) shared.score_gradient_ring.acquire(step);
+          finish_products<0>(cotangents);
           cotangents.each([&](float& x, int half, int slot) {
             x = scores(half, slot) * (x - statistics.delta(half, slot));
           });
         }
       }
-      if constexpr (kRowGradient) score_gradients.assign(cotangents);
 
+      PackedScores weights;
+      PackedScores score_gradients;
+      if constexpr (kValueGradient) weights.assign(scores);
+      if constexpr (kRowGradient) score_gradients.assign(cotangents);
       turns.take();
-      if constexpr (!kEarly) start_values();
+      if constexpr (kValueGradient) {
+        start_weighted_sum(value_gradient, !first, weights, shared.column_values[stage]);
+      }
       if constexpr (kCanFuse) {
-        if (fused) {
-          shared.score_gradient_ring.acquire(step);
-          shared.score_gradients[step % kGroups].store(score_gradients, warp * kWarpRows);
-          shared.score_gradient_ring.publish(step);
-        }
+        if (fused) shared.score_gradients[step % kGroups].store(score_gradients, warp * kWarpRows);
       }
       if constexpr (kRowGradient) {
         start_weighted_sum(row_gradient, !first, score_gradients, shared.columns[stage]);
       }
       turns.pass();
 
+      if (fused) {
+        ptx::fence_proxy_async(ptx::space_shared);
+        shared.score_gradient_ring.publish(step);
+      }
+      // A group's steps are those of its own parity. An item's last step cannot wait.
+      const bool own_step = step % kGroups == group;
+      const bool adds = fused && (own_step ? last : !first);
+      const auto release_rows = [&] {
+        if (last) shared.row_ring.release(item++);
+      };
+      if (!adds) release_rows();
+      next_flags = shared.steps.await(step + 1);
+      if (last) spans = shared.steps.spans_of(attention.mask, parameters.plan, step + 1, warp);
+
       if constexpr (kValueGradient) finish_products<0>(value_gradient, weights);
       if constexpr (kRowGradient) finish_products<0>(row_gradient, score_gradients);
       shared.column_ring.release(step);
-
-      // A group's steps are those of its own parity. An item's last step cannot wait.
-      const bool own_step = step % kGroups == group;
-      if (fused && (own_step ? last : !first)) {
-        add_query_gradient(parameters.call, shared, warp, own_step ? step : step - 1, [&] {
-          if (last) shared.row_ring.release(item++);
-        });
-      } else if (last) {
-        shared.row_ring.release(item++);
-      }
-
+      if (adds)
+        add_query_gradient(parameters.call, shared, warp, own_step ? step : step - 1, release_rows);
       if (last) {
-        write_item(parameters, shared.steps.place_of(step, warp), row_gradient, value_gradient);
+        write_item(parameters, shared.outboxes[warp], shared.steps.place_of(step, warp),
+                   row_gradient, value_gradient);
       }
     }
-    if constexpr (kCanFuse && Config::kBulk) shared.outboxes[warp].drain();
+    Box::drain();
   }
 };
 
@@ -381,12 +398,13 @@ __global__ void __launch_bounds__(Roles<Backward<Config>::kGroups>::kThreads, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
   if (threadIdx.x == 0) {
-    constexpr int kWarps = Kernel::kGroups * kGroupWarps;
-    shared.row_ring.initialize(kWarps);
-    shared.column_ring.initialize(kWarps);
-    shared.score_gradient_ring.initialize(kGroupWarps, kWarps);
+    shared.steps.initialize();
+    shared.row_ring.initialize(Kernel::kWarps);
+    shared.column_ring.initialize(Kernel::kWarps);
+    shared.score_gradient_ring.initialize(kGroupWarps, Kernel::kWarps);
   }
-  Roles<Kernel::kGroups>::play([&] { Kernel::produce(parameters, shared); },
+  Roles<Kernel::kGroups>::play([&] { Kernel::plan(parameters, shared); },
+                               [&] { Kernel::load(parameters, shared); },
                                [&](int warp) { Kernel::consume(parameters, shared, warp); });
 }
 
@@ -412,16 +430,25 @@ Status launch_backward(const BackwardCall& call, const Prepared& prepared, int* 
   const Arrays& rows = Kernel::kOwnsKeys ? keys : queries;
   const Arrays& columns = Kernel::kOwnsKeys ? queries : keys;
   JAXFLASH_TRY(Kernel::RowTile::describe(parameters.rows, rows.heads, shape.batch, rows.tokens));
-  JAXFLASH_TRY(Kernel::RowValueTile::describe(parameters.row_values, rows.values, shape.batch, rows.tokens));
-  JAXFLASH_TRY(Kernel::ColumnTile::describe(parameters.columns, columns.heads, shape.batch, columns.tokens));
-  JAXFLASH_TRY(Kernel::ColumnValueTile::describe(parameters.column_values, columns.values, shape.batch, columns.tokens));
+  JAXFLASH_TRY(
+      Kernel::RowValueTile::describe(parameters.row_values, rows.values, shape.batch, rows.tokens));
+  JAXFLASH_TRY(
+      Kernel::ColumnTile::describe(parameters.columns, columns.heads, shape.batch, columns.tokens));
+  JAXFLASH_TRY(Kernel::ColumnValueTile::describe(parameters.column_values, columns.values,
+                                                 shape.batch, columns.tokens));
+  JAXFLASH_TRY(parameters.row_gradient.describe<Kernel::kHeadSize>(
+      Kernel::kOwnsKeys ? call.key_gradient : call.query_gradient, shape.batch));
+  JAXFLASH_TRY(
+      parameters.value_gradient.describe<Kernel::kValueSize>(call.value_gradient, shape.batch));
   JAXFLASH_TRY(Schedule::make(attention, rows.tokens.count, Kernel::kRows,
                               Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
                               queue.device, counter, parameters.schedule));
   JAXFLASH_TRY(launch(queue, backward_kernel<Config>, parameters.schedule.blocks(queue.device),
-                      Roles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters));
+                      Roles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared),
+                      parameters));
   if constexpr (Kernel::kCanFuse) {
-    if (call.query_accumulator) return launch_finish<typename Kernel::Element, Kernel::kHeadSize>(call, queue);
+    if (call.query_accumulator)
+      return launch_finish<typename Kernel::Element, Kernel::kHeadSize>(call, queue);
   }
   return {};
 }

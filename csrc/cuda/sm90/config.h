@@ -8,7 +8,8 @@ namespace jaxflash::cuda::sm90 {
 // What a kernel computes: the output, or the gradients of these operands.
 enum class Pass { kForward, kKeysAndValues, kKeys, kValues, kQueries };
 
-// The head sizes that a kernel is compiled for. It serves smaller ones too, with zeros for the rest.
+// The head sizes that a kernel is compiled for. It serves smaller ones too, with zeros for the
+// rest.
 struct Widths {
   int head;
   int value;
@@ -31,8 +32,9 @@ constexpr Tiling tiling_of(Pass pass, Widths widths, bool general) {
   const int width = widths.head;
   switch (pass) {
     case Pass::kForward:
-      if (width == 64) return {general ? 2 : 3, 128, 2};
-      return {2, width <= 128 ? 128 : width == 192 ? 96 : general ? 64 : 80, 2};
+      if (width == 64) return {3, general ? 96 : 128, 2};
+      if (width <= 128 && general) return {3, 80, 2};
+      return {2, width <= 192 ? 128 : 64, 2};
     case Pass::kKeysAndValues:
       return {2, width == 64 && !general ? 128 : 64, 2};
     case Pass::kQueries:
@@ -40,7 +42,7 @@ constexpr Tiling tiling_of(Pass pass, Widths widths, bool general) {
     case Pass::kKeys:
       return {2, width == 192 ? 64 : 48, 2};
     default:
-      return {2, 64, 2};
+      return {2, general ? 64 : 80, 2};
   }
 }
 
@@ -52,10 +54,9 @@ struct Config {
   static constexpr bool kGeneral = kIsGeneral;
   static constexpr Pass kPass = kPassValue;
   static constexpr Tiling kTiling = tiling_of(kPass, kWidths, kGeneral);
-  static constexpr bool kTurns = kPass == Pass::kForward;
-  static constexpr bool kSkipRescale = false;
-  static constexpr bool kBulk = true;
-  static constexpr bool kEarly = false;
+  static constexpr bool kTurns = kPass == Pass::kForward || kWidths.head > 128;
+  static constexpr bool kOverlap = kTiling.groups == 2;
+  static constexpr int kEarly = kGeneral ? 0 : 8;
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -46,9 +46,11 @@ Status Family<Element, kHeadSize, kValueSize>::backward(const BackwardCall& call
 
   if (call.key_gradient.data) {
     if constexpr (can_pair(kWidths)) {
-      JAXFLASH_TRY((launch_pass<Element, kWidths, Pass::kKeysAndValues>(rest, prepared, counter++, queue)));
+      JAXFLASH_TRY(
+          (launch_pass<Element, kWidths, Pass::kKeysAndValues>(rest, prepared, counter++, queue)));
     } else {
-      JAXFLASH_TRY((launch_pass<Element, kWidths, Pass::kValues>(rest, prepared, counter++, queue)));
+      JAXFLASH_TRY(
+          (launch_pass<Element, kWidths, Pass::kValues>(rest, prepared, counter++, queue)));
       JAXFLASH_TRY((launch_pass<Element, kWidths, Pass::kKeys>(rest, prepared, counter++, queue)));
     }
   }
@@ -59,7 +61,8 @@ Status Family<Element, kHeadSize, kValueSize>::backward(const BackwardCall& call
     BackwardCall bias_only = rest;
     bias_only.query_gradient = {};
     bias_only.scale_gradient = nullptr;
-    JAXFLASH_TRY((launch_pass<Element, kWidths, Pass::kQueries>(bias_only, prepared, counter++, queue)));
+    JAXFLASH_TRY(
+        (launch_pass<Element, kWidths, Pass::kQueries>(bias_only, prepared, counter++, queue)));
     rest.bias_gradient = {};
   }
   if (!rest.query_gradient.data && !rest.bias_gradient.data && !rest.scale_gradient) return {};

@@ -6,7 +6,8 @@
 #pragma once
 
 #include "cuda/sm90/config.h"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/outbox.cuh"
+#include "cuda/sm90/planner.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/tile/logits.cuh"
 #include "cuda/tile/online_softmax.cuh"
@@ -18,6 +19,7 @@ struct ForwardParameters {
   TensorMap query;
   TensorMap key;
   TensorMap value;
+  Destination output;
   ForwardCall call;
   Scalars scalars;
   Plan plan;
@@ -31,6 +33,7 @@ struct Forward {
   static constexpr int kGroups = Config::kTiling.groups;
   static constexpr int kStages = Config::kTiling.stages;
   static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kColumns = Config::kTiling.columns;
   static constexpr int kValueSize = Config::kWidths.value;
   static constexpr Side kSide = Side::kQueries;
@@ -38,92 +41,99 @@ struct Forward {
   using QueryTile = SharedTile<kGroupRows, Config::kWidths.head>;
   using KeyTile = SharedTile<kColumns, Config::kWidths.head>;
   using ValueTile = SharedTile<kColumns, kValueSize>;
+  using Weights = PackedFragment<Element, kColumns>;
+  using Steps = Planner<kSide, kRows, kColumns, kGeneral, kStages + 2>;
+  using Box =
+      OutboxIfRoom<WarpTile<kValueSize>::kBytes, kWarps,
+                   kGroups * QueryTile::kBytes + kStages*(KeyTile::kBytes + ValueTile::kBytes)>;
 
   struct Shared {
     QueryTile queries[kGroups];
     KeyTile keys[kStages];
     ValueTile values[kStages];
-    StepLog<kStages> steps;
+    Box outboxes[kWarps];
+    Steps steps;
     Ring<1> query_rings[kGroups];  // one use an item
-    Ring<kStages> key_ring;        // one use a step; also publishes `steps`
-    Ring<kStages> value_ring;      // one use a step
+    Ring<kStages> key_ring;        // one use a step
+    Ring<kStages> value_ring;      // one use a step, for the values of the step before
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
-  JAXFLASH_DEVICE static void produce(const ForwardParameters& parameters, Shared& shared) {
-    const Attention& attention = parameters.call.attention;
-    unsigned step = 0;
-    unsigned item = 0;
-    TileSource keys{};
-    TileSource values{};  // They trail the keys by one step, as their use does.
+  JAXFLASH_DEVICE static TileSource queries_of(const Mask& mask, const Place& place, int group) {
+    return {SequenceOrigin::of(mask.queries, place.b), place.head, place.row + group * kGroupRows};
+  }
 
-    const auto queries = [&](const Place& place, int group) {
-      return TileSource{SequenceOrigin::of(attention.mask.queries, place.b), place.b, place.head,
-                        place.row + group * kGroupRows};
-    };
-    const auto load_values = [&] {
-      shared.value_ring.acquire(step - 1);
-      shared.value_ring.publish(step - 1, ValueTile::kBytes, [&](uint64_t* barrier) {
-        shared.values[(step - 1) % kStages].load(parameters.value, values, barrier);
-      });
-    };
-    const auto begin = [&](const Place& place) {
-      keys = {SequenceOrigin::of(attention.mask.keys, place.b), place.b,
-              attention.shape.key_head_of(place.head)};
-      // The queries' buffers come free only just before they are needed again.
+  JAXFLASH_DEVICE static void plan(const ForwardParameters& parameters, Shared& shared) {
+    const Mask& mask = parameters.call.attention.mask;
+    shared.steps.plan(mask, parameters.plan, parameters.schedule, [&](const Place& place) {
 #pragma unroll 1
       for (int group = 0; group < kGroups; ++group) {
-        const TileSource source = queries(place, group);
+        // The queries' buffers come free only just before they are needed again.
+        const TileSource source = queries_of(mask, place, group);
         if (elected()) QueryTile::prefetch_to_l2(parameters.query, source);
       }
+    });
+  }
+
+  JAXFLASH_DEVICE static void load(const ForwardParameters& parameters, Shared& shared) {
+    const Attention& attention = parameters.call.attention;
+    unsigned item = 0;
+    TileSource keys{};
+    TileSource values{};
+
+    const auto load_values = [&](unsigned step) {
+      if (step == 0) return shared.value_ring.publish(step);
+      shared.value_ring.acquire(step);
+      shared.value_ring.publish(step, ValueTile::kBytes, [&](uint64_t* barrier) {
+        shared.values[step % kStages].load(parameters.value, values, barrier);
+      });
     };
-    const auto emit = [&](const Step& next) {
-      if constexpr (kGeneral) prefetch_arrays<kSide, kRows, kColumns>(attention, next);
-      keys.token = next.place.column;
+    load_values(shared.steps.follow([&](unsigned step, const Step& next) {
+      const Place& place = next.place;
+      Steps::prefetch_arrays(attention, next);
+      if (next.flags & Step::kFirst) {
+        keys = {SequenceOrigin::of(attention.mask.keys, place.b),
+                attention.shape.key_head_of(place.head)};
+      }
+      keys.token = place.column;
       shared.key_ring.acquire(step);
       shared.key_ring.publish(step, KeyTile::kBytes, [&](uint64_t* barrier) {
         shared.keys[step % kStages].load(parameters.key, keys, barrier);
-        shared.steps[step] = next;
       });
-      if (step > 0) load_values();
+      load_values(step);
       values = keys;
-      ++step;
       if (!(next.flags & Step::kFirst)) return;
 #pragma unroll 1
       for (int group = 0; group < kGroups; ++group) {
-        const TileSource source = queries(next.place, group);
+        const TileSource source = queries_of(attention.mask, place, group);
         shared.query_rings[group].acquire(item);
         shared.query_rings[group].publish(item, QueryTile::kBytes, [&](uint64_t* barrier) {
           shared.queries[group].load(parameters.query, source, barrier);
         });
       }
       ++item;
-    };
-    for_each_step<kSide, kRows, kColumns, kGeneral>(attention.mask, parameters.plan,
-                                                    parameters.schedule, begin, emit);
-    shared.key_ring.acquire(step);
-    shared.key_ring.publish(step, 0, [&](uint64_t*) { shared.steps[step].flags = Step::kStop; });
-    load_values();
+    }));
   }
 
-  JAXFLASH_DEVICE static void write_item(const ForwardParameters& parameters, const Place& place,
-                                         const OnlineSoftmax& softmax, float factor,
-                                         const Fragment<kValueSize>& output) {
+  JAXFLASH_DEVICE static void write_item(const ForwardParameters& parameters, Box& outbox,
+                                         const Place& place, const OnlineSoftmax& softmax,
+                                         float factor, const Fragment<kValueSize>& output) {
     const Shape& shape = parameters.call.attention.shape;
     const float sink =
         per_head(parameters.call.attention.score.sinks, shape, place.b, place.head, -INFINITY);
-    float* const lse = static_cast<float*>(parameters.call.lse);
-    float factors[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const FinishedRow<float> finished = softmax.finish(half, factor, sink);
-      factors[half] = finished.output_factor * (kGeneral ? parameters.scalars.keep_factor : 1.0f);
-      const int row = place.row + row_in_warp(half);
-      if (lane_column() == 0 && row < shape.queries) {
-        lse[shape.row_offset(place.b, place.head, row)] = finished.lse;
-      }
+    const FinishedRow<float> rows[] = {softmax.finish(0, factor, sink),
+                                       softmax.finish(1, factor, sink)};
+    const int half = lane_index() % 4;
+    const int row = place.row + row_in_warp(half);
+    if (half < 2 && row < shape.queries) {
+      static_cast<float*>(parameters.call.lse)[shape.row_offset(place.b, place.head, row)] =
+          half == 0 ? rows[0].lse : rows[1].lse;
     }
-    store_rows<Element>(output, factors, parameters.call.output, place.b, place.head, place.row);
+    const float keep_factor = kGeneral ? parameters.scalars.keep_factor : 1.0f;
+    outbox.drain();
+    send_rows<Element>(outbox, output,
+                       {rows[0].output_factor * keep_factor, rows[1].output_factor * keep_factor},
+                       parameters.output, place.b, place.head, place.row);
   }
 
   JAXFLASH_DEVICE static void consume(const ForwardParameters& parameters, Shared& shared,
@@ -134,80 +144,100 @@ struct Forward {
 
     // These describe the step before. Step 0 sums zero weights, and throws the result away.
     Fragment<kValueSize> output;
-    PackedFragment<Element, kColumns> weights;
+    Weights weights;
     clear(output);
     clear(weights);
     OnlineSoftmax softmax;
     float factor = parameters.scalars.scale;
     bool accumulate = false;
+    LogitTerms terms{};
 
     unsigned item = 0;
     unsigned step = 0;
+    const auto start_output = [&] {
+      shared.value_ring.await(step);
+      start_weighted_sum(output, accumulate, weights, shared.values[step % kStages]);
+    };
+    const auto finish_output = [&] {
+      finish_products<0>(output, weights);
+      shared.value_ring.release(step);
+    };
+    const auto write_output = [&](float its_factor) {
+      write_item(parameters, shared.outboxes[warp], shared.steps.place_of(step - 1, warp), softmax,
+                 its_factor, output);
+    };
+    // Calls `use(keeps)` with dropout's decisions.
+    const auto with_dropout = [&](auto use) {
+      if (!kGeneral || !attention.dropout.seeds) return use([](int, int) { return true; });
+      const FragmentDropout<kSide> dropout(attention, shared.steps.place_of(step, warp));
+      return use([&](int half, int slot) { return dropout.keeps(half, slot); });
+    };
+
+    int next_flags = shared.steps.await(0);
+    WarpSpans spans = shared.steps.spans_of(attention.mask, parameters.plan, 0, warp);
     for (;; ++step) {
-      shared.key_ring.await(step);
-      const int flags = uniform(shared.steps[step].flags);
-      if (flags & Step::kStop) break;
+      const int flags = next_flags;
+      if (flags & (Step::kFirst | Step::kStop)) {
+        if (flags & Step::kStop) break;
+        shared.query_rings[group].await(item);
+      }
       const bool first = flags & Step::kFirst;
-      if (first) shared.query_rings[group].await(item);
 
       Fragment<kColumns> scores;
+      shared.key_ring.await(step);
       turns.take();
       start_dot_products<Element>(scores, shared.queries[group], 0, shared.keys[step % kStages]);
-      if (step > 0) shared.value_ring.await(step - 1);
-      start_weighted_sum(output, accumulate, weights, shared.values[(step - 1) % kStages]);
+      start_output();
       turns.pass();
 
       FragmentBits<kColumns> visible;
       if (flags & Step::kPartial) {
-        const Place place = shared.steps.place_of(step, warp);
-        visible = visible_elements<kSide, kColumns>(attention.mask, parameters.plan, place);
-        if (kGeneral && flags & Step::kReadMask) {
-          apply_mask_array<kSide>(attention.mask.array, place, visible);
-        }
+        visible = shared.steps.visible(attention.mask, spans, step, flags, warp);
       }
+      if (kGeneral && first) {
+        terms =
+            LogitTerms::of<kSide>(attention, parameters.scalars, shared.steps.place_of(step, warp));
+      }
+      next_flags = shared.steps.await(step + 1);
+      if (flags & Step::kLast)
+        spans = shared.steps.spans_of(attention.mask, parameters.plan, step + 1, warp);
 
       finish_products<1>(scores);
       shared.key_ring.release(step);
       if (flags & Step::kLast) shared.query_rings[group].release(item++);
-
-      const OnlineSoftmax previous = softmax;
       const float previous_factor = factor;
-      if (first) softmax = {};
       if constexpr (kGeneral) {
-        factor = make_logits<Element, kSide>(attention, parameters.scalars,
+        factor = make_logits<Element, kSide>(attention.score, parameters.scalars, terms,
                                              shared.steps.place_of(step, warp), scores,
                                              [](float, int, int) {});
       }
       if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
-      float corrections[2];
-      softmax.update(scores, factor, corrections);
-      if (kGeneral && attention.dropout.seeds) {
-        each_dropout_decision<kSide, kColumns>(attention, shared.steps.place_of(step, warp),
-                                               [&](bool kept, int half, int slot) {
-                                                 if (!kept) scores(half, slot) = 0;
-                                               });
-      }
 
-      pin(scores);
-      finish_products<0>(output, weights);
-      if (step > 0) shared.value_ring.release(step - 1);
-      weights.assign(scores);
-      if (first) {
-        if (step > 0) {
-          write_item(parameters, shared.steps.place_of(step - 1, warp), previous, previous_factor,
-                     output);
+      Weights fresh;
+      if constexpr (!Config::kOverlap) finish_output();
+      const bool done = !first && softmax.is_settled() && with_dropout([&](auto keeps) {
+        return softmax.try_weights(scores, factor, keeps, fresh);
+      });
+      if constexpr (Config::kOverlap) finish_output();
+      if (!done) {
+        if (first) {
+          if (step > 0) write_output(previous_factor);
+          softmax = {};
         }
-      } else if (!Config::kSkipRescale ||
-                 __any_sync(kAllLanes, corrections[0] != 1 || corrections[1] != 1)) {
-        output.each([&](float& x, int half, int) { x *= corrections[half]; });
+        const auto rescale = [&](const float (&corrections)[2]) {
+          if (!first) output.each([&](float& x, int half, int) { x *= corrections[half]; });
+        };
+        with_dropout(
+            [&](auto keeps) { softmax.make_weights(scores, factor, keeps, rescale, fresh); });
       }
+      weights = fresh;
       accumulate = !first;
     }
 
-    shared.value_ring.await(step - 1);
-    start_weighted_sum(output, accumulate, weights, shared.values[(step - 1) % kStages]);
-    finish_products<0>(output, weights);
-    write_item(parameters, shared.steps.place_of(step - 1, warp), softmax, factor, output);
+    start_output();
+    finish_output();
+    write_output(factor);
+    Box::drain();
   }
 };
 
@@ -218,11 +248,13 @@ __global__ void __launch_bounds__(Roles<Forward<Config>::kGroups>::kThreads, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
   if (threadIdx.x == 0) {
+    shared.steps.initialize();
     for (auto& ring : shared.query_rings) ring.initialize(kGroupWarps);
-    shared.key_ring.initialize(Kernel::kGroups * kGroupWarps);
-    shared.value_ring.initialize(Kernel::kGroups * kGroupWarps);
+    shared.key_ring.initialize(Kernel::kWarps);
+    shared.value_ring.initialize(Kernel::kWarps);
   }
-  Roles<Kernel::kGroups>::play([&] { Kernel::produce(parameters, shared); },
+  Roles<Kernel::kGroups>::play([&] { Kernel::plan(parameters, shared); },
+                               [&] { Kernel::load(parameters, shared); },
                                [&](int warp) { Kernel::consume(parameters, shared, warp); });
 }
 
@@ -234,9 +266,12 @@ Status launch_forward(const ForwardCall& call, const Prepared& prepared, const Q
   const Mask& mask = attention.mask;
   ForwardParameters parameters{
       .call = call, .scalars = Scalars::of(attention), .plan = prepared.plan};
-  JAXFLASH_TRY(Kernel::QueryTile::describe(parameters.query, attention.query, shape.batch, mask.queries));
+  JAXFLASH_TRY(
+      Kernel::QueryTile::describe(parameters.query, attention.query, shape.batch, mask.queries));
   JAXFLASH_TRY(Kernel::KeyTile::describe(parameters.key, attention.key, shape.batch, mask.keys));
-  JAXFLASH_TRY(Kernel::ValueTile::describe(parameters.value, attention.value, shape.batch, mask.keys));
+  JAXFLASH_TRY(
+      Kernel::ValueTile::describe(parameters.value, attention.value, shape.batch, mask.keys));
+  JAXFLASH_TRY(parameters.output.describe<Kernel::kValueSize>(call.output, shape.batch));
   JAXFLASH_TRY(Schedule::make(attention, shape.queries, Kernel::kRows, shape.heads, queue.device,
                               prepared.counters, parameters.schedule));
   return launch(queue, forward_kernel<Config>, parameters.schedule.blocks(queue.device),

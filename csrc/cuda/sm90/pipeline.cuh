@@ -1,10 +1,9 @@
-// How a block's warps wait for each other: one producer warp, and warpgroups of consumers.
+// How a block's warps wait for each other: a planner, a loader, and warpgroups of consumers.
 #pragma once
 
 #include <cuda/ptx>
 
-#include "cuda/sm90/schedule.cuh"
-#include "cuda/tile/warp.cuh"
+#include "cuda/tile/fragment.cuh"
 
 namespace jaxflash::cuda::sm90 {
 
@@ -15,7 +14,7 @@ inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 inline constexpr int kSharedBytes = 227 * 1024;
 
-// Warpgroup 0 holds the producer warp, and hands its registers to the `kGroups` after it.
+// Warpgroup 0 holds the planner and the loader, and hands its registers to the `kGroups` after it.
 template <int kGroups>
 struct Roles {
   static constexpr int kThreads = (1 + kGroups) * kGroupThreads;
@@ -23,15 +22,16 @@ struct Roles {
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static_assert(kGroups == 2 || kGroups == 3);
 
-  // Calls `produce()` or `consume(warp)`, where consumer warps count from 0.
-  template <class Produce, class Consume>
-  JAXFLASH_DEVICE static void play(Produce produce, Consume consume) {
+  // Calls `plan()`, `load()` or `consume(warp)`, where consumer warps count from 0.
+  template <class Plan, class Load, class Consume>
+  JAXFLASH_DEVICE static void play(Plan plan, Load load, Consume consume) {
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();  // The barriers are initialised.
     const int warp = uniform(threadIdx.x / kWarpSize);
     if (warp < kGroupWarps) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-      if (warp == 0) produce();
+      if (warp == 0) plan();
+      if (warp == 1) load();
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
       consume(warp - kGroupWarps);
@@ -42,8 +42,8 @@ struct Roles {
 // True in one lane of the warp. Unlike a test of the lane's index, it tells the compiler so.
 JAXFLASH_DEVICE bool elected() {
   uint32_t chosen;
-  asm volatile(
-      "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 
@@ -99,26 +99,6 @@ class Ring {
 
   uint64_t full_[kStages];
   uint64_t empty_[kStages];
-};
-
-// The latest steps. One is written as its buffer of a `Ring<kStages>` is published, and stays
-// readable to the end of the step after it.
-template <int kStages>
-class StepLog {
- public:
-  JAXFLASH_DEVICE Step& operator[](unsigned step) { return steps_[step % kLength]; }
-
-  // Where a consumer warp's own rows lie in that step.
-  JAXFLASH_DEVICE Place place_of(unsigned step, int warp) {
-    Place place = (*this)[step].place;
-    place.row += warp * kWarpRows;
-    return place;
-  }
-
- private:
-  static constexpr int kLength = 8;
-  static_assert(kLength >= kStages + 2);
-  Step steps_[kLength];
 };
 
 // Makes warpgroups start their products in turn, so that one's softmax falls under another's

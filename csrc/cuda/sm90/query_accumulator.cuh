@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/call.h"
-#include "cuda/sm90/shared_tile.cuh"
+#include "cuda/sm90/outbox.cuh"
 #include "cuda/tile/logits.cuh"
 
 namespace jaxflash::cuda::sm90 {
@@ -19,68 +19,28 @@ JAXFLASH_DEVICE float4* accumulator_run(const BackwardCall& call, int b, int hea
   return static_cast<float4*>(call.query_accumulator) + row * (shape.head_size / 4);
 }
 
-template <int kWidth>
-JAXFLASH_DEVICE float4 piece_of(const Fragment<kWidth>& fragment, int piece) {
-  const float* four = fragment.registers + 4 * piece;
-  return {four[0], four[1], four[2], four[3]};
-}
-
-template <int kWidth>
-JAXFLASH_DEVICE void add_directly(const BackwardCall& call, const Fragment<kWidth>& fragment, int b,
-                                  int head, int query) {
-  float4* const run = accumulator_run(call, b, head, query);
-  const int pieces = run ? call.attention.shape.head_size / 8 : 0;
+// Has the copy engine add a warp's fragments to `runs`.
+template <int kRuns, int kWidth, int kBytes>
+JAXFLASH_DEVICE void add_to_runs(Outbox<kBytes>& outbox, const Fragment<kWidth> (&fragments)[kRuns],
+                                 float4* const (&runs)[kRuns], int head_size) {
+  auto& pieces = outbox.template as<float4[kRuns][kWidth / 8][kWarpSize]>();
 #pragma unroll
-  for (int piece = 0; piece < kWidth / 8; ++piece) {
-    const float4 x = piece_of(fragment, piece);
-    if (piece < pieces) {
-      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-                       run + piece * kWarpSize + lane_index()),
-                   "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+  for (int i = 0; i < kRuns; ++i) {
+#pragma unroll
+    for (int piece = 0; piece < kWidth / 8; ++piece) {
+      const float* four = fragments[i].registers + 4 * piece;
+      pieces[i][piece][lane_index()] = {four[0], four[1], four[2], four[3]};
     }
   }
-}
-
-// A warp's shared memory, from which the copy engine adds `kRuns` runs while the warp goes on.
-template <int kRuns, int kWidth>
-class Outbox {
- public:
-  // The runs are 64 queries apart.
-  JAXFLASH_DEVICE void send(const BackwardCall& call, const Fragment<kWidth> (&fragments)[kRuns],
-                            int b, int head, int query) {
-    drain();
+  outbox.post([&] {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-#pragma unroll
-      for (int piece = 0; piece < kWidth / 8; ++piece) {
-        pieces_[i][piece][lane_index()] = piece_of(fragments[i], piece);
-      }
+      if (!runs[i]) continue;
+      ptx::cp_reduce_async_bulk(ptx::space_global, ptx::space_shared, ptx::op_add, &runs[i]->x,
+                                &pieces[i][0][0].x, kWarpRows * head_size * sizeof(float));
     }
-    ptx::fence_proxy_async(ptx::space_shared);
-    __syncwarp();
-    if (elected()) {
-      const uint32_t bytes = kWarpRows * call.attention.shape.head_size * sizeof(float);
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        if (float4* const run = accumulator_run(call, b, head, query + i * kGroupRows)) {
-          ptx::cp_reduce_async_bulk(ptx::space_global, ptx::space_shared, ptx::op_add, &run->x,
-                                    &pieces_[i][0][0].x, bytes);
-        }
-      }
-      ptx::cp_async_bulk_commit_group();
-    }
-    __syncwarp();
-  }
-
-  // Waits until the engine has read what was sent.
-  JAXFLASH_DEVICE static void drain() {
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
-    __syncwarp();
-  }
-
- private:
-  float4 pieces_[kRuns][kWidth / 8][kWarpSize];
-};
+  });
+}
 
 struct FinishParameters {
   BackwardCall call;
@@ -120,8 +80,8 @@ template <class Element, int kWidth>
 Status launch_finish(const BackwardCall& call, const Queue& queue) {
   const Shape& shape = call.attention.shape;
   const int64_t runs = int64_t{shape.batch} * shape.heads * ceil_div(shape.queries, kWarpRows);
-  return launch(queue, finish_query_gradient<Element, kWidth>, ceil_div<int64_t>(runs, kFinishWarps),
-                kFinishWarps * kWarpSize, 0,
+  return launch(queue, finish_query_gradient<Element, kWidth>,
+                ceil_div<int64_t>(runs, kFinishWarps), kFinishWarps * kWarpSize, 0,
                 FinishParameters{call, Scalars::of(call.attention), runs});
 }
 

@@ -1,4 +1,5 @@
-// A tile of 16-bit elements in shared memory, in the swizzled layout that TMA writes and wgmma reads.
+// A tile of 16-bit elements in shared memory, in the swizzled layout that TMA writes and wgmma
+// reads.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -14,7 +15,6 @@ JAXFLASH_DEVICE uint32_t shared_address(const void* pointer) {
 // A tile's first token in global memory.
 struct TileSource {
   SequenceOrigin origin;
-  int b;
   int head;
   int token;
 };
@@ -36,12 +36,12 @@ struct alignas(1024) SharedTile {
     return map.encode(array, batch, tokens, kRows, kPanelWidth);
   }
 
-  // One thread calls these two.
+  // One thread calls these three.
   JAXFLASH_DEVICE void load(const TensorMap& map, const TileSource& source, uint64_t* barrier) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int32_t coordinates[] = {panel * kPanelWidth, source.origin.token + source.token,
-                                     source.head, source.origin.token_again, source.b};
+                                     source.head, source.origin.sequence, source.origin.wrap};
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, panels[panel], &map.map,
                                 coordinates, barrier);
     }
@@ -50,28 +50,39 @@ struct alignas(1024) SharedTile {
   JAXFLASH_DEVICE static void prefetch_to_l2(const TensorMap& map, const TileSource& source) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map.map),
-                   "r"(panel * kPanelWidth), "r"(source.origin.token + source.token),
-                   "r"(source.head), "r"(source.origin.token_again), "r"(source.b));
+      asm volatile(
+          "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map.map),
+          "r"(panel * kPanelWidth), "r"(source.origin.token + source.token), "r"(source.head),
+          "r"(source.origin.sequence), "r"(source.origin.wrap));
     }
   }
 
-  // Writes a warp's rows, and makes them visible to wgmma once the reader has been signalled.
+  // Sends the tile to a map made with no lengths.
+  JAXFLASH_DEVICE void send(const TensorMap& map, int b, int head, int token) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int32_t coordinates[] = {panel * kPanelWidth, token, head, b, 0};
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map.map, coordinates,
+                                panels[panel]);
+    }
+  }
+
+  // Writes a warp's rows. wgmma and TMA see them only after a proxy fence.
   template <class Element>
   JAXFLASH_DEVICE void store(const PackedFragment<Element, kWidth>& fragment, int first_row) {
-    static_assert(kRowBytes == 128, "16-byte pieces are swizzled by the row's low three bits");
-    const int row = first_row + lane_index() % 16;
-    const uint32_t row_address = shared_address(this) + row * kRowBytes;
+    const unsigned lane = lane_index();
+    // 16-byte pieces are swizzled by their 128-byte line.
+    const unsigned line = kRowBytes == 128 ? lane % 8 : lane / 2 % 4;
+    const uint32_t start =
+        shared_address(this) + (first_row + lane % 16) * kRowBytes + (lane / 16 ^ line) * 16;
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
-      const int piece = (column % kPanelWidth / 8 + lane_index() / 16) ^ (lane_index() % 8);
       const uint32_t* words = fragment.registers + column / 4;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       row_address + column / kPanelWidth * kPanelBytes + piece * 16),
+                       (start ^ column % kPanelWidth * 2) + column / kPanelWidth * kPanelBytes),
                    "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                    : "memory");
     }
-    ptx::fence_proxy_async(ptx::space_shared);
   }
 
   // wgmma's descriptor of the rows from `first_row`, for a product that sums along the width,

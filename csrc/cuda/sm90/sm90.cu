@@ -17,7 +17,8 @@ Status with_family(const Attention& attention, Run run) {
     if (shape.head_size > kWidths.head || shape.value_size > kWidths.value) {
       return with_family<kIndex + 1>(attention, run);
     }
-    if (attention.dtype == DType::kFloat16) return run(Family<__half, kWidths.head, kWidths.value>{});
+    if (attention.dtype == DType::kFloat16)
+      return run(Family<__half, kWidths.head, kWidths.value>{});
     return run(Family<__nv_bfloat16, kWidths.head, kWidths.value>{});
   }
 }
@@ -25,11 +26,13 @@ Status with_family(const Attention& attention, Run run) {
 }  // namespace
 
 Status forward(const ForwardCall& call, const Prepared& prepared, const Queue& queue) {
-  return with_family(call.attention, [&](auto family) { return family.forward(call, prepared, queue); });
+  return with_family(call.attention,
+                     [&](auto family) { return family.forward(call, prepared, queue); });
 }
 
 Status backward(const BackwardCall& call, const Prepared& prepared, const Queue& queue) {
-  return with_family(call.attention, [&](auto family) { return family.backward(call, prepared, queue); });
+  return with_family(call.attention,
+                     [&](auto family) { return family.backward(call, prepared, queue); });
 }
 
 }  // namespace jaxflash::cuda::sm90

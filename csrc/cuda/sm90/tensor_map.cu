@@ -28,24 +28,32 @@ Status TensorMap::encode(const TokenArray& array, int batch, const Tokens& token
   const cuuint64_t count = array.tokens;
   const cuuint64_t head_bytes = array.width * kElementBytes;
   const cuuint64_t token_bytes = array.heads * head_bytes;
-  const cuuint64_t lead = tokens.lengths ? count : 0;
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(array.width), count,
-                                static_cast<cuuint64_t>(array.heads), lead + 1,
-                                static_cast<cuuint64_t>(batch)};
-  const cuuint64_t strides[] = {token_bytes, head_bytes, token_bytes, count * token_bytes};
+  cuuint64_t extents[] = {static_cast<cuuint64_t>(array.width), count,
+                          static_cast<cuuint64_t>(array.heads), static_cast<cuuint64_t>(batch), 1};
+  cuuint64_t strides[] = {token_bytes, head_bytes, count * token_bytes, token_bytes};
+  if (tokens.lengths) {
+    if (batch * count >= INT32_MAX) {
+      return unsupported(batch, " sequences of ", count, " tokens are too many; split the batch");
+    }
+    extents[1] = kFar;
+    extents[3] = batch * count + 1;
+    strides[2] = token_bytes;
+    extents[4] = kFar + 1;
+    strides[3] = UINT64_MAX / kFar + 1 - token_bytes;
+  }
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_width), static_cast<cuuint32_t>(box_rows),
                             1, 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const uintptr_t start = reinterpret_cast<uintptr_t>(array.data) - lead * token_bytes;
 
   const CUresult result = encoder(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, reinterpret_cast<void*>(start), extents, strides, box,
-      steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, extents, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
       box_width * kElementBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
-  return internal_error("the driver gave error ", static_cast<int>(result), " for a tensor map of [",
-                        batch, ", ", array.tokens, ", ", array.heads, ", ", array.width, "]");
+  return internal_error("the driver gave error ", static_cast<int>(result),
+                        " for a tensor map of [", batch, ", ", array.tokens, ", ", array.heads,
+                        ", ", array.width, "]");
 }
 
 }  // namespace jaxflash::cuda::sm90

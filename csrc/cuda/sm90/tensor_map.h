@@ -11,25 +11,30 @@ namespace jaxflash::cuda::sm90 {
 // Reads boxes of one head's tokens. Whatever lies past the array's width, or past the sequence's
 // run-time length, arrives as zeros, so padding never reaches a product.
 //
-// TMA checks coordinates against fixed extents only. So with lengths the map has the token axis
-// twice and starts `count` tokens early: token `t` is asked for as `(t + count - length, length)`,
-// which is the same address, and is out of range exactly when `t >= length`.
+// TMA checks coordinates against fixed extents only. So with lengths the token axis is `kFar` long,
+// and token `t` is asked for as `kFar - length + t`, which is out of range exactly when
+// `t >= length`. The last two axes bring the address back: one adds `b * count + length` tokens,
+// and the other takes `kFar` away by wrapping around 2^64. Starting the map before the array would
+// be simpler, but TMA touches the start whenever it fills in zeros.
 struct TensorMap {
-  CUtensorMap map;  // axes: width, token, head, token again, batch
+  static constexpr int kFar = 1 << 30;
+
+  CUtensorMap map;  // axes: width, token, head, and those two, or else the batch and a spare
 
   Status encode(const TokenArray& array, int batch, const Tokens& tokens, int box_rows,
                 int box_width);
 };
 
-// The two token coordinates of a sequence's first token.
+// The coordinates of a sequence's first token.
 struct SequenceOrigin {
   int token = 0;
-  int token_again = 0;
+  int sequence = 0;
+  int wrap = 0;
 
   JAXFLASH_INLINE static SequenceOrigin of(const Tokens& tokens, int b) {
-    if (!tokens.lengths) return {};
+    if (!tokens.lengths) return {0, b, 0};
     const int length = tokens.length(b);
-    return {tokens.count - length, length};
+    return {TensorMap::kFar - length, b * tokens.count + length, TensorMap::kFar};
   }
 };
 

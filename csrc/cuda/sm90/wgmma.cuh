@@ -20,11 +20,11 @@ inline constexpr auto kAlongRows = gmma::Major::MN;
 template <class Element, int kColumns>
 struct Wgmma;
 
-#define JAXFLASH_WGMMA_OF(Element, columns, types)                                        \
-  template <>                                                                             \
-  struct Wgmma<Element, columns> {                                                        \
-    template <gmma::Major kMajor>                                                         \
-    using FromShared = gmma::MMA_64x##columns##x16_F32##types##_SS<kMajor, kMajor>;       \
+#define JAXFLASH_WGMMA_OF(Element, columns, types)                                              \
+  template <>                                                                                   \
+  struct Wgmma<Element, columns> {                                                              \
+    template <gmma::Major kMajor>                                                               \
+    using FromShared = gmma::MMA_64x##columns##x16_F32##types##_SS<kMajor, kMajor>;             \
     using FromRegisters = gmma::MMA_64x##columns##x16_F32##types##_RS<kAlongWidth, kAlongRows>; \
   };
 #define JAXFLASH_WGMMA(columns)                       \

@@ -83,6 +83,10 @@ JAXFLASH_DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
+JAXFLASH_DEVICE bool quad_any(bool x) {
+  return __ballot_sync(kAllLanes, x) >> lane_index() / 4 * 4 & 0xF;
+}
+
 // Transposes the 4 x 4 words of a quad.
 JAXFLASH_DEVICE void quad_transpose(uint32_t (&words)[4]) {
 #pragma unroll

@@ -26,14 +26,43 @@ struct Scalars {
   }
 };
 
+// What a thread's logits need besides the dot products. It holds for all tiles of the same rows of
+// one head.
+struct LogitTerms {
+  float scale;
+  float slope;
+  int column;
+  float distances[2];  // of each half's first slot, in a tile that starts at `column`
+  int64_t bias_plane;
+
+  template <Side kSide>
+  JAXFLASH_DEVICE static LogitTerms of(const Attention& attention, const Scalars& scalars,
+                                       const Place& place) {
+    const Score& score = attention.score;
+    LogitTerms terms{scalars.scale_of(score, place.b)};
+    if (score.bias.data) terms.bias_plane = score.bias.plane_index(place.b, place.head);
+    if (!score.alibi_slopes) return terms;
+    terms.slope = per_head(score.alibi_slopes, attention.shape, place.b, place.head, 0.0f);
+    terms.column = place.column;
+    const int last_row = attention.mask.tokens<kSide>().count - 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = smaller(place.row + row_in_warp(half), last_row);
+      terms.distances[half] = static_cast<float>(place.column + lane_column() -
+                                                 attention.mask.diagonal<kSide>(place.b, row));
+    }
+    return terms;
+  }
+};
+
 // Turns dot products into logits but for a positive factor, which it returns: the exponential
 // multiplies anyway, so an option that is absent costs nothing. Under a softcap it calls
 // `on_cap(tanh, half, slot)` for each element.
 template <class Element, Side kSide, int kColumns, class OnCap>
-JAXFLASH_DEVICE float make_logits(const Attention& attention, const Scalars& scalars,
-                                  const Place& place, Fragment<kColumns>& scores, OnCap on_cap) {
-  const Score& score = attention.score;
-  float factor = scalars.scale_of(score, place.b);
+JAXFLASH_DEVICE float make_logits(const Score& score, const Scalars& scalars,
+                                  const LogitTerms& terms, const Place& place,
+                                  Fragment<kColumns>& scores, OnCap on_cap) {
+  float factor = terms.scale;
 
   if (scalars.softcap != 0) {
     const float inner = factor * scalars.inverse_softcap;
@@ -49,32 +78,25 @@ JAXFLASH_DEVICE float make_logits(const Attention& attention, const Scalars& sca
       scores(half, slot) = fmaf(scores(half, slot), factor, static_cast<float>(bias));
     };
     if (score.bias_dtype == DType::kFloat32) {
-      PairWindow<float, kSide, kColumns>(score.bias, place).read(add);
+      PairWindow<float, kSide, kColumns>(score.bias, terms.bias_plane, place).read(add);
     } else {
-      PairWindow<Element, kSide, kColumns>(score.bias, place).read(add);
+      PairWindow<Element, kSide, kColumns>(score.bias, terms.bias_plane, place).read(add);
     }
-    factor = 1;
-  }
-
-  if (score.alibi_slopes) {
-    const float slope = per_head(score.alibi_slopes, attention.shape, place.b, place.head, 0.0f);
-    const int last_row = attention.mask.tokens<kSide>().count - 1;
-    float distances[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = smaller(place.row + row_in_warp(half), last_row);
-      distances[half] = static_cast<float>(place.column + lane_column() -
-                                           attention.mask.diagonal<kSide>(place.b, row));
-    }
-    scores.each([&](float& x, int half, int slot) {
-      x = fmaf(-slope, fabsf(distances[half] + slot_column(slot)), __fmul_rn(x, factor));
-    });
     factor = 1;
   }
 
   if (!can_defer(factor)) {
     scores.each([&](float& x, int, int) { x *= factor; });
     factor = 1;
+  }
+
+  if (score.alibi_slopes) {
+    const float slope = __fdividef(terms.slope, factor);
+    const auto moved = static_cast<float>(place.column - terms.column);
+    const float distances[] = {terms.distances[0] + moved, terms.distances[1] + moved};
+    scores.each([&](float& x, int half, int slot) {
+      x = fmaf(-slope, fabsf(distances[half] + slot_column(slot)), x);
+    });
   }
   return factor;
 }

@@ -1,4 +1,11 @@
-// The running maximum and sum of a thread's two rows.
+// The online softmax of a thread's two rows.
+//
+// A weight is `exp(logit - origin)`. Any origin gives the same quotient, so it need not follow the
+// running maximum: it stays where it is until a weight would pass 2^8. Most tiles then need no
+// maximum and no rescaling, and their sums, which are wanted anyway, prove it afterwards.
+//
+// A warp takes the careful route as a whole, but when a row's origin moves depends on that row
+// alone. So no bit of a result depends on other queries, or on keys that its own does not see.
 #pragma once
 
 #include "core/softmax.h"
@@ -10,47 +17,108 @@ namespace jaxflash::cuda {
 // exponent. Past this size of `m * c`, kernels subtract first: otherwise huge logits overflow.
 inline constexpr float kLargestFusedExponent = 4096.0f;
 
-struct OnlineSoftmax {
-  float maxima[2] = {-INFINITY, -INFINITY};  // of the scores, without their factor
-  float sums[2] = {0, 0};                    // this lane's share
+struct FastMath {
+  JAXFLASH_DEVICE static float exp(float x) { return fast_exp2(x * kLog2E); }
+  JAXFLASH_DEVICE static float log(float x) { return __logf(x); }
+  JAXFLASH_DEVICE static float divide(float x, float y) { return __fdividef(x, y); }
+};
 
-  // Replaces scores, whose logits are `factor` times as large, by their weights, and gives what
-  // the earlier weights must be multiplied by.
-  template <int kColumns>
-  JAXFLASH_DEVICE void update(Fragment<kColumns>& scores, float factor, float (&corrections)[2]) {
+// Logits are `factor` times the scores. `keeps(half, slot)` says which weights dropout leaves.
+class OnlineSoftmax {
+ public:
+  // Whether `try_weights` is likely to succeed. It must not be called otherwise.
+  JAXFLASH_DEVICE bool is_settled() const { return settled_; }
+
+  // Gives the weights at the present origins, or returns false and changes nothing else.
+  template <class Element, int kColumns, class Keeps>
+  JAXFLASH_DEVICE bool try_weights(const Fragment<kColumns>& scores, float factor, Keeps keeps,
+                                   PackedFragment<Element, kColumns>& weights) {
     const float multiplier = factor * kLog2E;
-    float tops[2][2] = {{maxima[0], -INFINITY}, {maxima[1], -INFINITY}};  // two chains a row
-    scores.each([&](float x, int half, int slot) {
-      tops[half][slot % 2] = fmaxf(tops[half][slot % 2], x);
-    });
+    float sums[2];
+    weigh(scores, multiplier, {origins_[0] * multiplier, origins_[1] * multiplier}, keeps, weights,
+          sums);
+    if (!__all_sync(kAllLanes, sums[0] <= kLargestSum && sums[1] <= kLargestSum)) return false;
+    sums_[0] += sums[0];
+    sums_[1] += sums[1];
+    return true;
+  }
 
-    float origins[2];
+  // Moves the origins that need it, calls `rescale(corrections)` with what earlier weights must be
+  // multiplied by, and gives the weights.
+  template <class Element, int kColumns, class Keeps, class Rescale>
+  JAXFLASH_DEVICE void make_weights(Fragment<kColumns>& scores, float factor, Keeps keeps,
+                                    Rescale rescale, PackedFragment<Element, kColumns>& weights) {
+    const float multiplier = factor * kLog2E;
+    float corrections[2];
     float exponents[2];
+    float shifts[2];
+    bool unsettled = false;
+    const float tops[] = {row_maximum(scores, 0), row_maximum(scores, 1)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float top = quad_max(fmaxf(tops[half][0], tops[half][1]));
-      origins[half] = top == -INFINITY ? 0.0f : top;
-      exponents[half] = origins[half] * multiplier;
-      corrections[half] = fast_exp2((maxima[half] - origins[half]) * multiplier);
-      maxima[half] = top;
+      const float old = origins_[half];
+      const bool leaps = (tops[half] - old) * multiplier > kMargin;
+      if (leaps || follows_ >> half & 1) origins_[half] = fmaxf(old, tops[half]);
+      const bool seen = origins_[half] != -INFINITY;
+      const float origin = seen ? origins_[half] : 0.0f;
+      const bool large = fabsf(origin * multiplier) > kLargestFusedExponent;
+      corrections[half] = fast_exp2((old - origin) * multiplier);
+      exponents[half] = large ? 0.0f : origin * multiplier;
+      shifts[half] = large ? origin : 0.0f;
+      unsettled |= !seen || (leaps && old != -INFINITY);
     }
-    const float largest = fmaxf(fabsf(exponents[0]), fabsf(exponents[1]));
-    if (__builtin_expect(__any_sync(kAllLanes, largest > kLargestFusedExponent), false)) {
-      scores.each([&](float& x, int half, int) { x -= origins[half]; });
-      exponents[0] = exponents[1] = 0;
+    if (__builtin_expect(__any_sync(kAllLanes, shifts[0] != 0 || shifts[1] != 0), false)) {
+      scores.each([&](float& x, int half, int) { x -= shifts[half]; });
     }
+    rescale(corrections);
 
-    sums[0] *= corrections[0];
-    sums[1] *= corrections[1];
-    scores.each([&](float& x, int half, int) {
-      x = fast_exp2(fmaf(x, multiplier, -exponents[half]));
-      sums[half] += x;
-    });
+    float sums[2];
+    weigh(scores, multiplier, exponents, keeps, weights, sums);
+    follows_ = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sums_[half] = __fmul_rn(sums_[half], corrections[half]) + sums[half];
+      if (quad_any(sums[half] > kLargestSum || shifts[half] != 0)) follows_ |= 1 << half;
+    }
+    settled_ = !__any_sync(kAllLanes, unsettled || follows_);
   }
 
   JAXFLASH_DEVICE FinishedRow<float> finish(int half, float factor, float sink) const {
-    return finish_row(__fmul_rn(maxima[half], factor), quad_sum(sums[half]), sink);
+    return finish_row<float, FastMath>(__fmul_rn(origins_[half], factor), quad_sum(sums_[half]),
+                                       sink);
   }
+
+ private:
+  static constexpr float kMargin = 8;
+  static constexpr float kLargestSum = 250;  // of a lane; safely below 2^kMargin
+
+  template <int kColumns>
+  JAXFLASH_DEVICE static float row_maximum(const Fragment<kColumns>& scores, int half) {
+    float tops[4];  // independent chains
+#pragma unroll
+    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+      tops[slot % 4] = slot < 4 ? scores(half, slot) : fmaxf(tops[slot % 4], scores(half, slot));
+    }
+    return quad_max(fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])));
+  }
+
+  template <class Element, int kColumns, class Keeps>
+  JAXFLASH_DEVICE static void weigh(const Fragment<kColumns>& scores, float multiplier,
+                                    const float (&exponents)[2], Keeps keeps,
+                                    PackedFragment<Element, kColumns>& weights, float (&sums)[2]) {
+    Fragment<kColumns> exact;
+    exact.each([&](float& x, int half, int slot) {
+      x = fast_exp2(fmaf(scores(half, slot), multiplier, -exponents[half]));
+      sums[half] = slot == 0 ? x : sums[half] + x;
+      if (!keeps(half, slot)) x = 0;
+    });
+    weights.assign(exact);
+  }
+
+  float origins_[2] = {-INFINITY, -INFINITY};  // as scores, without their factor
+  float sums_[2] = {0, 0};                     // this lane's share
+  int follows_ = 0;  // bit `half`: the origin must take the next maximum, however near
+  bool settled_ = false;
 };
 
 }  // namespace jaxflash::cuda

@@ -12,11 +12,16 @@ template <class Element, Side kSide, int kColumns>
 class PairWindow {
  public:
   JAXFLASH_DEVICE PairWindow(const PairArray& array, const Place& place)
+      : PairWindow(array, array.plane_index(place.b, place.head), place) {}
+
+  JAXFLASH_DEVICE PairWindow(const PairArray& array, int64_t plane_index, const Place& place)
       : column_(place.column + lane_column()),
         last_column_((kRowsAreQueries ? array.keys : array.queries) - 1),
         column_stride_(kRowsAreQueries ? 1 : array.keys),
-        paired_(kRowsAreQueries && array.keys % 2 == 0 && place.column + kColumns <= array.keys) {
-    Element* const plane = array.plane<Element>(place.b, place.head);
+        paired_(kRowsAreQueries && array.keys % 2 == 0 && place.column + kColumns <= array.keys),
+        in_pieces_(paired_ && array.keys % 8 == 0) {
+    Element* const plane =
+        static_cast<Element*>(array.data) + plane_index * array.queries * array.keys;
     const int last_row = (kRowsAreQueries ? array.queries : array.keys) - 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -28,13 +33,20 @@ class PairWindow {
   // Calls `visit(element, half, slot)`, unrolled.
   template <class Visit>
   JAXFLASH_DEVICE void read(Visit visit) const {
+    const auto read_pair = [&](int half, int slot) {
+      using Pair = Packet<Element, 2>;
+      const Pair pair = *reinterpret_cast<const Pair*>(rows_[half] + column_ + slot_column(slot));
+      visit(pair.elements[0], half, slot);
+      visit(pair.elements[1], half, slot + 1);
+    };
+    if constexpr (kRowsAreQueries && sizeof(Element) == 2) {
+      if (in_pieces_) {
+        each_pair<kColumns / 32 * 8>(read_pair);
+        return read_pieces(visit);
+      }
+    }
     if (kRowsAreQueries && paired_) {
-      each_pair([&](int half, int slot) {
-        using Pair = Packet<Element, 2>;
-        const Pair pair = *reinterpret_cast<const Pair*>(rows_[half] + column_ + slot_column(slot));
-        visit(pair.elements[0], half, slot);
-        visit(pair.elements[1], half, slot + 1);
-      });
+      each_pair(read_pair);
     } else {
       each_pair([&](int half, int slot) {
         visit(*address(half, slot), half, slot);
@@ -62,24 +74,49 @@ class PairWindow {
  private:
   static constexpr bool kRowsAreQueries = kSide == Side::kQueries;
 
-  template <class Visit>
+  template <int kFirstSlot = 0, class Visit>
   JAXFLASH_DEVICE static void each_pair(Visit visit) {
 #pragma unroll
-    for (int slot = 0; slot < Fragment<kColumns>::kSlots; slot += 2) {
+    for (int slot = kFirstSlot; slot < Fragment<kColumns>::kSlots; slot += 2) {
       visit(0, slot);
       visit(1, slot);
     }
   }
 
+  // Reads each whole 32 columns as 16 bytes a lane, dealt out in the quad: a quarter of the loads.
+  template <class Visit>
+  JAXFLASH_DEVICE void read_pieces(Visit visit) const {
+    uint4 pieces[kColumns / 32][2];
+#pragma unroll
+    for (int i = 0; i < kColumns / 32 * 2; ++i) {
+      pieces[i / 2][i % 2] = __ldg(
+          reinterpret_cast<const uint4*>(rows_[i % 2] + column_ + 3 * lane_column()) + i / 2 * 4);
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 32 * 2; ++i) {
+      const uint4 piece = pieces[i / 2][i % 2];
+      uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+      quad_transpose(words);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const auto& pair = reinterpret_cast<const Packet<Element, 2>&>(words[j]);
+        visit(pair.elements[0], i % 2, i / 2 * 8 + 2 * j);
+        visit(pair.elements[1], i % 2, i / 2 * 8 + 2 * j + 1);
+      }
+    }
+  }
+
   JAXFLASH_DEVICE Element* address(int half, int slot) const {
-    return rows_[half] + int64_t{smaller(column_ + slot_column(slot), last_column_)} * column_stride_;
+    return rows_[half] +
+           int64_t{smaller(column_ + slot_column(slot), last_column_)} * column_stride_;
   }
 
   Element* rows_[2];
   int column_;
   int last_column_;
   int column_stride_;
-  bool paired_;  // whether each two slots are one aligned access
+  bool paired_;     // whether each two slots are one aligned access
+  bool in_pieces_;  // whether each eight columns are
 };
 
 // Has one warp bring a tile of the array into L2, ahead of the warps that will read it.

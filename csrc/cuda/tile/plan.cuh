@@ -40,8 +40,8 @@ struct RowSpan {
 struct Plan {
   SegmentSpan* query_spans = nullptr;  // [B,T], with segment ids
   SegmentSpan* key_spans = nullptr;    // [B,S], with segment ids, in the backward pass
-  IdRange* query_ids = nullptr;  // [B, query granules], with segment ids
-  IdRange* key_ids = nullptr;  // [B, key granules], with segment ids
+  IdRange* query_ids = nullptr;        // [B, query granules], with segment ids
+  IdRange* key_ids = nullptr;          // [B, key granules], with segment ids
   uint8_t* granules = nullptr;         // Coverage [planes, query granules, key granules]
 
   // Every rule but the mask array, for any `row >= 0`.

@@ -1,5 +1,5 @@
-// Applying the mask and dropout to a fragment. Both come as one bit an element, which can be worked
-// out while the scores are still in the tensor cores, and costs one select an element to apply.
+// Applying the mask and dropout to a fragment. The mask comes as one bit an element, which can be
+// worked out while the scores are still in the tensor cores, and costs one select to apply.
 #pragma once
 
 #include "core/call.h"
@@ -38,32 +38,45 @@ struct FragmentBits {
   }
 };
 
-// The elements that every rule but the mask array leaves visible.
-template <Side kSide, int kColumns>
-JAXFLASH_DEVICE FragmentBits<kColumns> visible_elements(const Mask& mask, const Plan& plan,
-                                                        const Place& place) {
-  using Bits = FragmentBits<kColumns>;
-  using Word = typename Bits::Word;
-  Bits bits;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = place.row + row_in_warp(half);
-    const RowSpan span = plan.span<kSide>(mask, place.b, row);
-    Word word = Bits::before(span.columns.end - place.column) &
-                ~Bits::before(span.columns.begin - place.column);
-    if (span.has_holes) {
-      const Tokens& columns = mask.tokens<opposite(kSide)>();
-      const int32_t segment = mask.tokens<kSide>().segment(place.b, row);
-#pragma unroll 4
-      for (int slot = 0; slot < Bits::kSlots; ++slot) {
-        const int column = smaller(place.column + lane_column() + slot_column(slot), columns.count - 1);
-        word &= ~(Word{!same_segment(segment, columns.segment(place.b, column))} << slot);
-      }
-    }
-    bits.halves[half] = word;
+// The columns that each of a warp's rows may see, in one register.
+struct WarpSpans {
+  int bound;  // lane `row` has the row's begin, and lane `16 + row` its end
+
+  template <Side kSide>
+  JAXFLASH_DEVICE static WarpSpans of(const Mask& mask, const Plan& plan, const Place& place) {
+    const Interval columns =
+        plan.span<kSide>(mask, place.b, place.row + lane_index() % kWarpRows).columns;
+    __syncwarp();
+    return {lane_index() < kWarpRows ? columns.begin : columns.end};
   }
-  __syncwarp();
-  return bits;
+
+  template <int kColumns>
+  JAXFLASH_DEVICE FragmentBits<kColumns> bits(int first_column) const {
+    using Bits = FragmentBits<kColumns>;
+    const auto before = [&](int lane) {
+      return Bits::before(__shfl_sync(kAllLanes, bound - first_column, lane));
+    };
+    return {{before(kWarpRows + row_in_warp(0)) & ~before(row_in_warp(0)),
+             before(kWarpRows + row_in_warp(1)) & ~before(row_in_warp(1))}};
+  }
+};
+
+template <Side kSide, int kColumns>
+JAXFLASH_DEVICE void compare_segments(const Mask& mask, const Place& place,
+                                      FragmentBits<kColumns>& bits) {
+  using Word = typename FragmentBits<kColumns>::Word;
+  const Tokens& rows = mask.tokens<kSide>();
+  const Tokens& columns = mask.tokens<opposite(kSide)>();
+  const int32_t ids[] = {
+      rows.segment(place.b, smaller(place.row + row_in_warp(0), rows.count - 1)),
+      rows.segment(place.b, smaller(place.row + row_in_warp(1), rows.count - 1))};
+#pragma unroll 4
+  for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+    const int column = place.column + lane_column() + slot_column(slot);
+    const int32_t id = columns.segment(place.b, smaller(column, columns.count - 1));
+    bits.halves[0] &= ~(Word{!same_segment(ids[0], id)} << slot);
+    bits.halves[1] &= ~(Word{!same_segment(ids[1], id)} << slot);
+  }
 }
 
 template <Side kSide, int kColumns>
@@ -75,25 +88,25 @@ JAXFLASH_DEVICE void apply_mask_array(const PairArray& array, const Place& place
   });
 }
 
-// Calls `visit(kept, half, slot)` with dropout's decision, unrolled.
-template <Side kSide, int kColumns, class Visit>
-JAXFLASH_DEVICE void each_dropout_decision(const Attention& attention, const Place& place,
-                                           Visit visit) {
-  constexpr bool kRowsAreQueries = kSide == Side::kQueries;
-  constexpr uint32_t kColumnStep =
-      kRowsAreQueries ? DropoutPattern::kKeyStep : DropoutPattern::kQueryStep;
-  const DropoutPattern pattern = attention.dropout.pattern(attention.shape, place.b, place.head);
-  const int column = place.column + lane_column();
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = place.row + row_in_warp(half);
-    const uint32_t first =
-        kRowsAreQueries ? pattern.counter(row, column) : pattern.counter(column, row);
-#pragma unroll
-    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
-      visit(pattern.keeps(first + slot_column(slot) * kColumnStep), half, slot);
-    }
+// Dropout's decisions for one thread's part of a fragment.
+template <Side kSide>
+class FragmentDropout {
+ public:
+  JAXFLASH_DEVICE FragmentDropout(const Attention& attention, const Place& place)
+      : pattern_(attention.dropout.pattern(attention.shape, place.b, place.head)) {
+    const int row = place.row + row_in_warp(0);
+    const int column = place.column + lane_column();
+    pattern_.start =
+        kSide == Side::kQueries ? pattern_.counter(row, column) : pattern_.counter(column, row);
   }
-}
+
+  JAXFLASH_DEVICE bool keeps(int half, int slot) const {
+    return pattern_.keeps(kSide == Side::kQueries ? pattern_.counter(8 * half, slot_column(slot))
+                                                  : pattern_.counter(slot_column(slot), 8 * half));
+  }
+
+ private:
+  DropoutPattern pattern_;  // counting from this thread's first element
+};
 
 }  // namespace jaxflash::cuda

@@ -1,0 +1,84 @@
+// A warp's own shared memory, from which the copy engine takes results while the warp goes on.
+#pragma once
+
+#include "cuda/sm90/shared_tile.cuh"
+
+namespace jaxflash::cuda::sm90 {
+
+template <int kBytes>
+class alignas(1024) Outbox {
+ public:
+  template <class Contents, int kOffset = 0>
+  JAXFLASH_DEVICE Contents& as() {
+    static_assert(kOffset + sizeof(Contents) <= kBytes);
+    return *reinterpret_cast<Contents*>(bytes_ + kOffset);
+  }
+
+  // One lane runs `copy()`, which sees what the warp has written.
+  template <class Copy>
+  JAXFLASH_DEVICE static void post(Copy copy) {
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncwarp();
+    if (elected()) {
+      copy();
+      ptx::cp_async_bulk_commit_group();
+    }
+    __syncwarp();
+  }
+
+  // Waits until the engine has read all that was posted: before writing again, and before leaving.
+  JAXFLASH_DEVICE static void drain() {
+    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+    __syncwarp();
+  }
+
+ private:
+  std::byte bytes_[kBytes];
+};
+
+// For kernels with no room for one.
+struct NoOutbox {
+  JAXFLASH_DEVICE static void drain() {}
+};
+
+// What a kernel's tiles may take, leaving room for its tables and barriers.
+inline constexpr int kTileBytes = 224 * 1024;
+
+template <int kBytes, int kWarps, int kBytesTaken>
+using OutboxIfRoom =
+    std::conditional_t<kBytesTaken + kWarps * kBytes <= kTileBytes, Outbox<kBytes>, NoOutbox>;
+
+template <int kWidth>
+using WarpTile = SharedTile<kWarpRows, kWidth>;
+
+// A result, with the map through which warps send their rows to it.
+struct Destination {
+  TensorMap map;
+  TokenArray array;
+
+  template <int kWidth>
+  Status describe(const TokenArray& result, int batch) {
+    array = result;
+    return array.data ? WarpTile<kWidth>::describe(map, array, batch, {}) : Status{};
+  }
+};
+
+// Writes a warp's rows, times a factor each, by way of the outbox's bytes from `kOffset`.
+template <class Element, int kOffset = 0, class Box, int kWidth>
+JAXFLASH_DEVICE void send_rows(Box& outbox, const Fragment<kWidth>& fragment,
+                               const float (&factors)[2], const Destination& destination, int b,
+                               int head, int first_row) {
+  if constexpr (std::is_same_v<Box, NoOutbox>) {
+    store_rows<Element>(fragment, factors, destination.array, b, head, first_row);
+  } else {
+    Fragment<kWidth> scaled;
+    scaled.each([&](float& x, int half, int slot) { x = fragment(half, slot) * factors[half]; });
+    PackedFragment<Element, kWidth> packed;
+    packed.assign(scaled);
+    auto& tile = outbox.template as<WarpTile<kWidth>, kOffset>();
+    tile.store(packed, 0);
+    outbox.post([&] { tile.send(destination.map, b, head, first_row); });
+  }
+}
+
+}  // namespace jaxflash::cuda::sm90
