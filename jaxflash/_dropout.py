@@ -8,6 +8,7 @@ import numpy as np
 
 _QUERY_STEP = np.uint32(0x9E3779B1)
 _KEY_STEP = np.uint32(0x7FEB352D)
+_PAIR_BIT = np.uint32(8)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -30,7 +31,9 @@ def shift_seeds(seeds: jax.Array, first_query: jax.Array) -> jax.Array:
 def keeps(seeds: jax.Array, queries: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
     """Which probabilities stay. Seeds are `[..., N, 2]`; indices broadcast to `[..., N, T, S]`."""
     start, salt = seeds[..., 0, None, None], seeds[..., 1, None, None]
-    counter = start + queries.astype(jnp.uint32) * _QUERY_STEP + keys.astype(jnp.uint32) * _KEY_STEP
+    keys = keys.astype(jnp.uint32)
+    counter = start + queries.astype(jnp.uint32) * _QUERY_STEP + (keys & ~_PAIR_BIT) * _KEY_STEP
     bits = (counter ^ (counter >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13) ^ salt) * np.uint32(0xC2B2AE35)
+    last = jnp.where(keys & _PAIR_BIT != 0, np.uint32(0x27D4EB2F), np.uint32(0xC2B2AE35))
+    bits = (bits ^ (bits >> 13) ^ salt) * last
     return bits >= np.uint32(int(rate * 2**32))

@@ -1,8 +1,9 @@
 // Which probabilities dropout keeps: a hash of the head's two seeds and the element's (query, key).
 //
-// The counter is linear in both indices, so a kernel walks it in either direction with one
-// addition an element, and a slice of the queries needs only a shifted first seed. The Python
-// package computes the same bits.
+// The counter is linear in the query, so a slice of the queries needs only a shifted first seed.
+// Keys 8 apart share a counter and all but the hash's last multiplication, since one thread of a
+// tensor-core kernel holds both, whichever side its rows are. The Python package computes the same
+// bits.
 #pragma once
 
 #include "core/portable.h"
@@ -19,18 +20,17 @@ struct DropoutPattern {
   uint32_t salt;
   uint32_t threshold;
 
-  JAXFLASH_INLINE uint32_t counter(int query, int key) const {
-    return start + static_cast<uint32_t>(query) * kQueryStep +
-           static_cast<uint32_t>(key) * kKeyStep;
+  JAXFLASH_INLINE static uint32_t offset(int query, int key) {
+    return static_cast<uint32_t>(query) * kQueryStep + static_cast<uint32_t>(key & ~8) * kKeyStep;
   }
+  JAXFLASH_INLINE uint32_t counter(int query, int key) const { return start + offset(query, key); }
 
-  // Two rounds of xor-shift and multiply, with MurmurHash3's multipliers. Only the high bits
-  // decide the comparison, so the usual last shift would be wasted.
+  // Two rounds of xor-shift and multiply, with multipliers from MurmurHash3 and xxHash. Only the
+  // high bits decide the comparison, so the usual last shift would be wasted.
   template <class Word>
-  JAXFLASH_INLINE auto keeps(Word counter) const {
-    Word bits = (counter ^ (counter >> 16)) * 0x85EBCA6Bu;
-    bits = (bits ^ (bits >> 13) ^ salt) * 0xC2B2AE35u;
-    return bits >= threshold;
+  JAXFLASH_INLINE auto keeps(Word counter, int key) const {
+    const Word bits = (counter ^ (counter >> 16)) * 0x85EBCA6Bu;
+    return (bits ^ (bits >> 13) ^ salt) * (key & 8 ? 0x27D4EB2Fu : 0xC2B2AE35u) >= threshold;
   }
 };
 

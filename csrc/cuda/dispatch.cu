@@ -23,8 +23,7 @@ Status find_current(Device& device) {
   JAXFLASH_TRY(read(cudaDevAttrComputeCapabilityMajor, major));
   JAXFLASH_TRY(read(cudaDevAttrComputeCapabilityMinor, minor));
   device.architecture = 10 * major + minor;
-  JAXFLASH_TRY(read(cudaDevAttrMultiProcessorCount, device.multiprocessors));
-  return read(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.shared_bytes);
+  return read(cudaDevAttrMultiProcessorCount, device.multiprocessors);
 }
 
 // Machine code runs on its own compute capability, and on later ones of the same major version.

@@ -11,7 +11,6 @@ struct Device {
   int ordinal = 0;
   int architecture = 0;  // 90 for compute capability 9.0
   int multiprocessors = 0;
-  int shared_bytes = 0;  // the most that one block can have
 };
 
 // Where a call's kernels go.

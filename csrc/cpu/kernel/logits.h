@@ -126,23 +126,26 @@ template <class Real>
 class StripDropout {
  public:
   StripDropout(const Attention& attention, const TokenRun& queries, int first_key)
-      : pattern_(attention.dropout.pattern(attention.shape, queries.b, queries.head)) {
+      : pattern_(attention.dropout.pattern(attention.shape, queries.b, queries.head)),
+        first_key_(first_key) {
     for (int lane = 0; lane < kStrip<Real>; ++lane) {
       counters_[lane / kLanes<Real>][lane % kLanes<Real>] =
-          pattern_.counter(queries.first + lane, first_key);
+          pattern_.counter(queries.first + lane, 0);
     }
   }
 
   // `x` where it is kept, and zero elsewhere.
   JAXFLASH_INLINE Vector<Real> apply(Vector<Real> x, int row, int lane) const {
-    const uint32_t advance = row * DropoutPattern::kKeyStep;
-    const auto keeps = pattern_.keeps(counters_[lane / kLanes<Real>] + advance);
+    const int key = first_key_ + row;
+    const auto keeps =
+        pattern_.keeps(counters_[lane / kLanes<Real>] + DropoutPattern::offset(0, key), key);
     using Bits = Vector<Real, Integer<Real>>;
     return (Vector<Real>)((Bits)x & __builtin_convertvector(keeps, Bits));
   }
 
  private:
   DropoutPattern pattern_;
+  int first_key_;
   Vector<Real, uint32_t> counters_[kStripVectors] = {};
 };
 

@@ -138,8 +138,9 @@ class Row {
     const DropoutPattern pattern = attention_.dropout.pattern(attention_.shape, b_, head_);
 #pragma unroll
     for (int e = 0; e < kBatch; ++e) {
-      keeps[e] = pattern.keeps(kRows == Side::kQueries ? pattern.counter(row_, token(start, e))
-                                                       : pattern.counter(token(start, e), row_));
+      const int query = kRows == Side::kQueries ? row_ : token(start, e);
+      const int key = kRows == Side::kQueries ? token(start, e) : row_;
+      keeps[e] = pattern.keeps(pattern.counter(query, key), key);
     }
   }
 

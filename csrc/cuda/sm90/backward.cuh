@@ -66,7 +66,6 @@ struct Backward {
   using ColumnValueTile = SharedTile<kColumns, kValueSize>;
   using Scores = Fragment<kColumns>;
   using PackedScores = PackedFragment<Element, kColumns>;
-
   using ScoreTile = SharedTile<kRows, kCanFuse ? kColumns : kGroupRows>;
 
   static constexpr int kRowBytes = RowTile::kBytes + (kRowGradient ? RowValueTile::kBytes : 0);
@@ -174,12 +173,11 @@ struct Backward {
     if constexpr (kRowGradient) {
       cotangents.each([&](float& x, int half, int slot) { x -= statistics.delta(half, slot); });
     }
-    const float factor =
-        make_logits<Element, kSide>(attention.score, parameters.scalars, terms, place, scores,
-                                    [&](float tanh, int half, int slot) {
-                                      if (kRowGradient && !for_bias)
-                                        cotangents(half, slot) *= fmaf(-tanh, tanh, 1.0f);
-                                    });
+    const auto on_cap = [&](float tanh, int half, int slot) {
+      if (kRowGradient && !for_bias) cotangents(half, slot) *= fmaf(-tanh, tanh, 1.0f);
+    };
+    const float factor = make_logits<Element, kSide>(attention.score, parameters.scalars, terms,
+                                                     place, scores, on_cap);
     hide();
     restore_probabilities(scores, factor, statistics);
     if constexpr (kRowGradient) {
@@ -329,7 +327,6 @@ struct Backward {
       if constexpr (kGeneral) {
         const Place place = shared.steps.place_of(step, warp);
         const auto terms = LogitTerms::of<kSide>(attention, parameters.scalars, place);
-        statistics.fetch_deltas();
         finish_products<0>(scores);
         if constexpr (kRowGradient) pin(cotangents);
         differentiate(parameters, place, terms, statistics, hide, scores, cotangents);
@@ -380,8 +377,9 @@ struct Backward {
       if constexpr (kValueGradient) finish_products<0>(value_gradient, weights);
       if constexpr (kRowGradient) finish_products<0>(row_gradient, score_gradients);
       shared.column_ring.release(step);
-      if (adds)
+      if (adds) {
         add_query_gradient(parameters.call, shared, warp, own_step ? step : step - 1, release_rows);
+      }
       if (last) {
         write_item(parameters, shared.outboxes[warp], shared.steps.place_of(step, warp),
                    row_gradient, value_gradient);
@@ -447,8 +445,9 @@ Status launch_backward(const BackwardCall& call, const Prepared& prepared, int* 
                       Roles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared),
                       parameters));
   if constexpr (Kernel::kCanFuse) {
-    if (call.query_accumulator)
+    if (call.query_accumulator) {
       return launch_finish<typename Kernel::Element, Kernel::kHeadSize>(call, queue);
+    }
   }
   return {};
 }

@@ -8,8 +8,7 @@ namespace jaxflash::cuda::sm90 {
 // What a kernel computes: the output, or the gradients of these operands.
 enum class Pass { kForward, kKeysAndValues, kKeys, kValues, kQueries };
 
-// The head sizes that a kernel is compiled for. It serves smaller ones too, with zeros for the
-// rest.
+// The head sizes that a kernel is compiled for. It serves smaller ones too, filled with zeros.
 struct Widths {
   int head;
   int value;
@@ -33,7 +32,6 @@ constexpr Tiling tiling_of(Pass pass, Widths widths, bool general) {
   switch (pass) {
     case Pass::kForward:
       if (width == 64) return {3, general ? 96 : 128, 2};
-      if (width <= 128 && general) return {3, 80, 2};
       return {2, width <= 192 ? 128 : 64, 2};
     case Pass::kKeysAndValues:
       return {2, width == 64 && !general ? 128 : 64, 2};
@@ -54,8 +52,14 @@ struct Config {
   static constexpr bool kGeneral = kIsGeneral;
   static constexpr Pass kPass = kPassValue;
   static constexpr Tiling kTiling = tiling_of(kPass, kWidths, kGeneral);
+
+  // Whether warpgroups start their products in turn.
   static constexpr bool kTurns = kPass == Pass::kForward || kWidths.head > 128;
+  // Forward: whether there are registers to make weights while the previous ones are in use.
   static constexpr bool kOverlap = kTiling.groups == 2;
+  // Forward: whether the products are short enough for a `Shortcut` to pay.
+  static constexpr bool kShortcuts = kWidths.head <= 128;
+  // Backward: how many slots of the queries' statistics there are registers to fetch early.
   static constexpr int kEarly = kGeneral ? 0 : 8;
 };
 

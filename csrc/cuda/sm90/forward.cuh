@@ -15,6 +15,20 @@
 
 namespace jaxflash::cuda::sm90 {
 
+// Most steps need no mask and leave the softmax's origins alone. If at most one of these stands
+// between their scores and their weights, they take one straight run of instructions, in which the
+// arithmetic hides behind the exponentials.
+enum class Shortcut { kNone, kScale, kCap, kAlibi };
+
+inline Shortcut shortcut_for(const Attention& attention) {
+  const Score& score = attention.score;
+  if (score.bias.data || attention.dropout.seeds || score.scales || !can_defer(score.scale)) {
+    return Shortcut::kNone;
+  }
+  if (score.softcap == 0) return score.alibi_slopes ? Shortcut::kAlibi : Shortcut::kScale;
+  return !score.alibi_slopes && can_defer(score.softcap) ? Shortcut::kCap : Shortcut::kNone;
+}
+
 struct ForwardParameters {
   TensorMap query;
   TensorMap key;
@@ -22,6 +36,7 @@ struct ForwardParameters {
   Destination output;
   ForwardCall call;
   Scalars scalars;
+  Shortcut shortcut;
   Plan plan;
   Schedule schedule;
 };
@@ -41,6 +56,7 @@ struct Forward {
   using QueryTile = SharedTile<kGroupRows, Config::kWidths.head>;
   using KeyTile = SharedTile<kColumns, Config::kWidths.head>;
   using ValueTile = SharedTile<kColumns, kValueSize>;
+  using Scores = Fragment<kColumns>;
   using Weights = PackedFragment<Element, kColumns>;
   using Steps = Planner<kSide, kRows, kColumns, kGeneral, kStages + 2>;
   using Box =
@@ -166,58 +182,87 @@ struct Forward {
       write_item(parameters, shared.outboxes[warp], shared.steps.place_of(step - 1, warp), softmax,
                  its_factor, output);
     };
+    const auto keep_all = [](int, int) { return true; };
     // Calls `use(keeps)` with dropout's decisions.
     const auto with_dropout = [&](auto use) {
-      if (!kGeneral || !attention.dropout.seeds) return use([](int, int) { return true; });
+      if (!kGeneral || !attention.dropout.seeds) return use(keep_all);
       const FragmentDropout<kSide> dropout(attention, shared.steps.place_of(step, warp));
       return use([&](int half, int slot) { return dropout.keeps(half, slot); });
+    };
+
+    const auto start_products = [&](Scores& scores) {
+      shared.key_ring.await(step);
+      turns.take();
+      start_dot_products<Element>(scores, shared.queries[group], 0, shared.keys[step % kStages]);
+      start_output();
+      turns.pass();
+    };
+    const auto finish_scores = [&](Scores& scores) {
+      finish_products<1>(scores);
+      shared.key_ring.release(step);
+    };
+    const Shortcut shortcut = kGeneral ? parameters.shortcut : Shortcut::kScale;
+    // Calls `then()` in each branch, so that the compiler interleaves it with the arithmetic.
+    const auto take_shortcut = [&](Scores& scores, auto then) {
+      if (shortcut == Shortcut::kCap) {
+        apply_cap(parameters.scalars, terms.scale, scores, [](float, int, int) {});
+        return then();
+      }
+      if (shortcut == Shortcut::kAlibi) {
+        apply_alibi(terms, shared.steps.place_of(step).column, factor, scores);
+        return then();
+      }
+      return then();
     };
 
     int next_flags = shared.steps.await(0);
     WarpSpans spans = shared.steps.spans_of(attention.mask, parameters.plan, 0, warp);
     for (;; ++step) {
       const int flags = next_flags;
-      if (flags & (Step::kFirst | Step::kStop)) {
-        if (flags & Step::kStop) break;
-        shared.query_rings[group].await(item);
-      }
       const bool first = flags & Step::kFirst;
-
-      Fragment<kColumns> scores;
-      shared.key_ring.await(step);
-      turns.take();
-      start_dot_products<Element>(scores, shared.queries[group], 0, shared.keys[step % kStages]);
-      start_output();
-      turns.pass();
-
-      FragmentBits<kColumns> visible;
-      if (flags & Step::kPartial) {
-        visible = shared.steps.visible(attention.mask, spans, step, flags, warp);
-      }
-      if (kGeneral && first) {
-        terms =
-            LogitTerms::of<kSide>(attention, parameters.scalars, shared.steps.place_of(step, warp));
-      }
-      next_flags = shared.steps.await(step + 1);
-      if (flags & Step::kLast)
-        spans = shared.steps.spans_of(attention.mask, parameters.plan, step + 1, warp);
-
-      finish_products<1>(scores);
-      shared.key_ring.release(step);
-      if (flags & Step::kLast) shared.query_rings[group].release(item++);
       const float previous_factor = factor;
-      if constexpr (kGeneral) {
-        factor = make_logits<Element, kSide>(attention.score, parameters.scalars, terms,
-                                             shared.steps.place_of(step, warp), scores,
-                                             [](float, int, int) {});
-      }
-      if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
-
+      Scores scores;
       Weights fresh;
-      if constexpr (!Config::kOverlap) finish_output();
-      const bool done = !first && softmax.is_settled() && with_dropout([&](auto keeps) {
-        return softmax.try_weights(scores, factor, keeps, fresh);
-      });
+      bool done;  // whether `fresh` has this step's weights; if not, `scores` has its logits
+      if (Config::kShortcuts && flags == 0 && shortcut != Shortcut::kNone) {
+        start_products(scores);
+        next_flags = shared.steps.await(step + 1);
+        finish_scores(scores);
+        if constexpr (!Config::kOverlap) finish_output();
+        Scores logits = scores;
+        done = softmax.is_settled() && take_shortcut(logits, [&] {
+                 return softmax.try_weights(logits, factor, keep_all, fresh);
+               });
+        if (!done) take_shortcut(scores, [] {});
+      } else {
+        if (flags & Step::kStop) break;
+        if (first) shared.query_rings[group].await(item);
+        start_products(scores);
+        FragmentBits<kColumns> visible;
+        if (flags & Step::kPartial) {
+          visible = shared.steps.visible(attention.mask, spans, step, flags, warp);
+        }
+        if (kGeneral && first) {
+          terms = LogitTerms::of<kSide>(attention, parameters.scalars,
+                                        shared.steps.place_of(step, warp));
+        }
+        next_flags = shared.steps.await(step + 1);
+        if (flags & Step::kLast) {
+          spans = shared.steps.spans_of(attention.mask, parameters.plan, step + 1, warp);
+        }
+        finish_scores(scores);
+        if (flags & Step::kLast) shared.query_rings[group].release(item++);
+        if constexpr (kGeneral) {
+          factor = make_logits<Element, kSide>(attention.score, parameters.scalars, terms,
+                                               shared.steps.place_of(step, warp), scores,
+                                               [](float, int, int) {});
+        }
+        if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
+        if constexpr (!Config::kOverlap) finish_output();
+        done = !first && softmax.is_settled() && with_dropout([&](auto keeps) {
+          return softmax.try_weights(scores, factor, keeps, fresh);
+        });
+      }
       if constexpr (Config::kOverlap) finish_output();
       if (!done) {
         if (first) {
@@ -264,8 +309,10 @@ Status launch_forward(const ForwardCall& call, const Prepared& prepared, const Q
   const Attention& attention = call.attention;
   const Shape& shape = attention.shape;
   const Mask& mask = attention.mask;
-  ForwardParameters parameters{
-      .call = call, .scalars = Scalars::of(attention), .plan = prepared.plan};
+  ForwardParameters parameters{.call = call,
+                               .scalars = Scalars::of(attention),
+                               .shortcut = shortcut_for(attention),
+                               .plan = prepared.plan};
   JAXFLASH_TRY(
       Kernel::QueryTile::describe(parameters.query, attention.query, shape.batch, mask.queries));
   JAXFLASH_TRY(Kernel::KeyTile::describe(parameters.key, attention.key, shape.batch, mask.keys));

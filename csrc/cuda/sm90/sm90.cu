@@ -17,8 +17,9 @@ Status with_family(const Attention& attention, Run run) {
     if (shape.head_size > kWidths.head || shape.value_size > kWidths.value) {
       return with_family<kIndex + 1>(attention, run);
     }
-    if (attention.dtype == DType::kFloat16)
+    if (attention.dtype == DType::kFloat16) {
       return run(Family<__half, kWidths.head, kWidths.value>{});
+    }
     return run(Family<__nv_bfloat16, kWidths.head, kWidths.value>{});
   }
 }

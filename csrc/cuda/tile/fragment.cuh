@@ -107,10 +107,9 @@ JAXFLASH_DEVICE void quad_transpose(uint32_t (&words)[4]) {
 // columns past the array's are dropped; its width is a multiple of 8.
 template <class Element, int kColumns>
 JAXFLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, const float (&factors)[2],
-                                const TokenArray& array, int b, int head, int first_row,
-                                int first_column = 0) {
+                                const TokenArray& array, int b, int head, int first_row) {
   static_assert(kColumns % 32 == 0);
-  const int column = first_column + 4 * lane_column();
+  const int column = 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);

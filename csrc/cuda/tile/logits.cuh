@@ -55,9 +55,31 @@ struct LogitTerms {
   }
 };
 
+// Calls `on_cap(tanh, half, slot)` for each element. Logits are then `softcap` times the scores.
+template <int kColumns, class OnCap>
+JAXFLASH_DEVICE void apply_cap(const Scalars& scalars, float scale, Fragment<kColumns>& scores,
+                               OnCap on_cap) {
+  const float inner = scale * scalars.inverse_softcap;
+  scores.each([&](float& x, int half, int slot) {
+    x = fast_tanh(x * inner);
+    on_cap(x, half, slot);
+  });
+}
+
+// For a tile that starts at `column`, whose logits are `factor` times the scores, before and after.
+template <int kColumns>
+JAXFLASH_DEVICE void apply_alibi(const LogitTerms& terms, int column, float factor,
+                                 Fragment<kColumns>& scores) {
+  const float slope = __fdividef(terms.slope, factor);
+  const auto moved = static_cast<float>(column - terms.column);
+  const float distances[] = {terms.distances[0] + moved, terms.distances[1] + moved};
+  scores.each([&](float& x, int half, int slot) {
+    x = fmaf(-slope, fabsf(distances[half] + slot_column(slot)), x);
+  });
+}
+
 // Turns dot products into logits but for a positive factor, which it returns: the exponential
-// multiplies anyway, so an option that is absent costs nothing. Under a softcap it calls
-// `on_cap(tanh, half, slot)` for each element.
+// multiplies anyway, so an option that is absent costs nothing.
 template <class Element, Side kSide, int kColumns, class OnCap>
 JAXFLASH_DEVICE float make_logits(const Score& score, const Scalars& scalars,
                                   const LogitTerms& terms, const Place& place,
@@ -65,11 +87,7 @@ JAXFLASH_DEVICE float make_logits(const Score& score, const Scalars& scalars,
   float factor = terms.scale;
 
   if (scalars.softcap != 0) {
-    const float inner = factor * scalars.inverse_softcap;
-    scores.each([&](float& x, int half, int slot) {
-      x = fast_tanh(x * inner);
-      on_cap(x, half, slot);
-    });
+    apply_cap(scalars, factor, scores, on_cap);
     factor = scalars.softcap;
   }
 
@@ -90,14 +108,7 @@ JAXFLASH_DEVICE float make_logits(const Score& score, const Scalars& scalars,
     factor = 1;
   }
 
-  if (score.alibi_slopes) {
-    const float slope = __fdividef(terms.slope, factor);
-    const auto moved = static_cast<float>(place.column - terms.column);
-    const float distances[] = {terms.distances[0] + moved, terms.distances[1] + moved};
-    scores.each([&](float& x, int half, int slot) {
-      x = fmaf(-slope, fabsf(distances[half] + slot_column(slot)), x);
-    });
-  }
+  if (score.alibi_slopes) apply_alibi(terms, place.column, factor, scores);
   return factor;
 }
 

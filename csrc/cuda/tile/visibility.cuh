@@ -101,12 +101,13 @@ class FragmentDropout {
   }
 
   JAXFLASH_DEVICE bool keeps(int half, int slot) const {
-    return pattern_.keeps(kSide == Side::kQueries ? pattern_.counter(8 * half, slot_column(slot))
-                                                  : pattern_.counter(slot_column(slot), 8 * half));
+    const int query = kSide == Side::kQueries ? 8 * half : slot_column(slot);
+    const int key = kSide == Side::kQueries ? slot_column(slot) : 8 * half;
+    return pattern_.keeps(pattern_.counter(query, key), key);
   }
 
  private:
-  DropoutPattern pattern_;  // counting from this thread's first element
+  DropoutPattern pattern_;  // counting from this thread's first element, whose key is 0 to 7 mod 16
 };
 
 }  // namespace jaxflash::cuda
