@@ -89,6 +89,30 @@ def test_large_scores(backend, dtype, trend):
 
 
 @on_each_range
+@pytest.mark.parametrize("rise", [3, 7])
+@pytest.mark.parametrize("name", ["full", "softcap_wide", "alibi_offsets"])
+def test_scores_that_climb_above_the_first_ones_seen(backend, dtype, name, rise):
+    """By less and by more than a softmax may ignore before it rescales."""
+    query, key, value = tokens(dtype, queries=140, keys=896, size=128)
+    levels = rise * np.repeat([0, 1, 1, 1, 2, 2, 0], 128)[:, None]
+    query[..., 0], key[..., 0] = np.sqrt(128), levels
+    options = options_for(name, query, key) | dict(is_causal=False)
+    check(backend, query, key, value, **options)
+
+
+@on_each_kernel
+def test_no_bit_of_an_output_depends_on_other_queries_or_hidden_keys(backend, dtype):
+    query, key, value = tokens(dtype, batch=1, queries=700)
+    before = run(backend, query, key, value, wrt=("value",), is_causal=True)
+    query[:, 1::2] *= dtype.type(32)
+    for array in (key, value):
+        array[:, 601:] *= dtype.type(32)
+    after = run(backend, query, key, value, wrt=("value",), is_causal=True)
+    for name in ("output", "lse"):
+        np.testing.assert_array_equal(after[name][:, :601:2], before[name][:, :601:2])
+
+
+@on_each_range
 @pytest.mark.parametrize("name", ["causal", "alibi", "softcap"])
 def test_vast_scores_give_finite_results(backend, dtype, name):
     for deviation in (300.0,) if dtype == F16 else (1e5, 1e18):
