@@ -67,18 +67,24 @@ def assert_same_curve(losses, expected, tolerance=2e-5):
     np.testing.assert_allclose(losses, expected, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("flags", [(), ("--packed",)], ids=["plain", "packed"])
-def test_the_gpt_learns_as_it_does_through_jax_nn(train, flags):
-    losses, output = train("train_gpt.py", *flags)
-    expected, other_output = train("train_gpt.py", *flags, "--attention", "jax.nn")
+def test_the_gpt_learns_as_it_does_through_jax_nn(train):
+    losses, output = train("train_gpt.py")
+    expected, other_output = train("train_gpt.py", "--attention", "jax.nn")
     assert_same_curve(losses, expected)
     assert "Attention: jaxflash, cpu (" in output
     assert "Attention: jax.nn on cpu" in other_output
     assert re.search(r"12/12 .*loss \d\.\d+, [\d,]+ tokens/s", output)
 
 
-def test_packing_changes_the_curve(train):
-    assert np.abs(train("train_gpt.py")[0] - train("train_gpt.py", "--packed")[0]).max() > 1e-3
+def test_packing_short_documents_changes_the_curve(train, tmp_path):
+    text = tmp_path / "short.txt"
+    text.write_text("".join(f"The square of {n} is {n * n}.\n\n" for n in range(200)))
+    plain, packed, expected = (
+        train("train_gpt.py", "--text", text, *flags)[0]
+        for flags in ((), ("--packed",), ("--packed", "--attention", "jax.nn"))
+    )
+    assert np.abs(plain - packed).max() > 1e-3
+    assert_same_curve(packed, expected)
 
 
 @pytest.mark.gpu
@@ -88,7 +94,7 @@ def test_the_gpt_learns_on_a_gpu(train, device):
     losses, output = train("train_gpt.py", *flags, "--dtype", dtype, platform="cuda")
     # The GPU multiplies with 8 or 11 bits, and the CPU with 24.
     assert_same_curve(losses, train("train_gpt.py", *flags)[0], tolerance=2e-2)
-    assert f"Attention: jaxflash, sm90 ({device.device_kind}" in output
+    assert re.search(f"Attention: jaxflash, .*{re.escape(device.device_kind)}", output)
 
 
 @pytest.mark.parametrize("api", ["shard_map", "pmap"])

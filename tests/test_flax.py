@@ -80,7 +80,7 @@ def test_nnx_values_and_gradients_with_grouped_heads():
 def test_nnx_decodes_as_it_trains():
     x, layer = normal(1, (2, 5, 16)), nnx_layer(decode=True)
     layer.init_cache(x.shape)
-    step = nnx.jit(lambda layer, token: layer(token, is_causal=True))
+    step = nnx.jit(lambda layer, token: layer(token))  # Flax's own mask hides the future.
     steps = [step(layer, x[:, [i]]) for i in range(5)]
     assert_same(np.concatenate(steps, 1), layer(x, decode=False, is_causal=True))
 
