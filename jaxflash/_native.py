@@ -25,6 +25,7 @@ LARGEST_CUDA_HEAD = 256
 
 _PAIR_ARRAYS = ("bias", "mask")  # read through strides
 _KEY_GRADIENTS = ("key_gradient", "value_gradient")
+_SCRATCH = ("workspace", "query_accumulator")
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
 _LARGEST_ACCUMULATED_HEAD = 128
@@ -52,7 +53,7 @@ def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
     types = {name: result_type(name, buffers) for name in ("output", "lse")}
     if platform == "cuda":
         types["workspace"] = _workspace(buffers)
-    flat = _call(_library.FORWARD_TARGET, buffers, types, attributes)
+    flat = _fence(platform, _call(_library.FORWARD_TARGET, buffers, types, attributes))
     return {name: _unflatten(name, flat[name], arrays) for name in results}
 
 
@@ -106,7 +107,7 @@ def _fused_backward(
     # The CPU's sums have one order whatever is asked.
     attributes["deterministic"] = platform == "cuda" and options.deterministic
 
-    flat = _call(_library.BACKWARD_TARGET, buffers, types, attributes)
+    flat = _fence(platform, _call(_library.BACKWARD_TARGET, buffers, types, attributes))
     if "scale_gradient" in flat:
         flat["scales_gradient"] = jnp.sum(flat["scale_gradient"], (1, 2))
     for name in _KEY_GRADIENTS:
@@ -124,6 +125,17 @@ def _call(target: str, buffers: Arrays, types: Types, attributes: dict[str, Any]
         *buffers.values(), operands=",".join(buffers), results=",".join(types), **attributes
     )
     return dict(zip(types, flat, strict=True))
+
+
+def _fence(platform: str, flat: Arrays) -> Arrays:
+    """Keeps a call from running twice, at no cost in launches.
+
+    In a loop, XLA's GPU compiler fuses a call with the write that stacks its result, and repeats
+    the call for the result's other readers. A `scan` over layers would pay for two forward passes.
+    """
+    if platform != "cuda":
+        return flat
+    return jax.lax.optimization_barrier({n: x for n, x in flat.items() if n not in _SCRATCH})
 
 
 def _ceiling(size: Any, divisor: int) -> Any:

@@ -14,6 +14,8 @@ from programs import lowered_text, native_calls
 import jaxflash
 from jaxflash import _backends, _library, _native
 
+CALL = ["custom_call", "optimization_barrier"]  # The barrier launches nothing.
+
 
 def gpu(capability, kind="Test GPU"):
     return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
@@ -62,7 +64,7 @@ def largest_array(text):
 @pytest.mark.parametrize("size", [64, 96, 128, 256])
 def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
     text = training_text(types(size=size), is_causal=is_causal)
-    assert operations(text) == ["custom_call"] * 2
+    assert operations(text) == CALL * 2
     forward, backward = native_calls(text)
     assert list(forward.operands) == ["query", "key", "value"]
     assert list(backward.operands) == [*forward.operands, "output", "lse", "output_cotangent"]
@@ -75,7 +77,7 @@ def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
 
 def test_inference_is_one_call_and_nothing_else():
     text = lowered_text(jaxflash.dot_product_attention, *types().values())
-    assert operations(text) == ["custom_call"]
+    assert operations(text) == CALL
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_inference_is_one_call_and_nothing_else():
     ],
 )
 def test_masks_and_biases_add_no_operation(arrays, options):
-    assert operations(training_text(types() | arrays, **options)) == ["custom_call"] * 2
+    assert operations(training_text(types() | arrays, **options)) == CALL * 2
 
 
 def test_cotangent_of_the_residual_is_passed_only_when_it_is_used():

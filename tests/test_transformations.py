@@ -203,6 +203,21 @@ def test_scan(backend):
     compile_and_check(with_gradients(attention))
 
 
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_scan_over_layers_is_one_call_of_each_pass(backend, is_checkpointed):
+    """Each output is both stacked for the backward pass and read by the rest of its layer."""
+
+    def layer(state, weights):
+        projected = state @ weights
+        return state + causal(backend)(projected, state, projected) @ weights, None
+
+    if is_checkpointed:
+        layer = jax.checkpoint(layer, policy=jaxflash.checkpoint_policy)
+    step = jax.grad(lambda *arrays: jax.lax.scan(layer, *arrays)[0].sum(), (0, 1))
+    compiled = jax.jit(step).lower(problem()[0], normal(0, (3, 64, 64), BF16)).compile()
+    assert kernel_kinds(compiled.as_text()) == TRAINING
+
+
 def test_cond(backend):
     def attention(query, key, value):
         is_finite = jnp.isfinite(query[0, 0, 0, 0])
@@ -352,7 +367,7 @@ def test_plain_training_launches_nothing_but_the_two_calls(backend):
     arrays = problem(queries=256, keys=256, key_heads=4)
     text = jax.jit(with_gradients(causal(backend))).lower(*arrays).compile().as_text()
     assert kernel_kinds(text) == TRAINING
-    assert re.findall(r" (fusion|copy|custom-call)\(", text) == ["custom-call"] * 2
+    assert re.findall(r" (fusion|copy|custom-call)\(", text) == ["custom-call"] * 2, text
 
 
 @pytest.mark.gpu
@@ -371,4 +386,4 @@ def test_cuda_graph_replays_on_new_buffers(backend, tmp_path):
     for index in (0, 1, 2, 2, 3, 0):
         assert_right(compiled(*placed[index]), inputs[index])
     thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt"))
-    assert "kCommandBuffer" in thunks
+    assert "kCommandBuffer" in thunks, thunks or [path.name for path in tmp_path.iterdir()]
