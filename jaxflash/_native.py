@@ -26,6 +26,7 @@ LARGEST_CUDA_HEAD = 256
 _PAIR_ARRAYS = ("bias", "mask")  # read through strides
 _KEY_GRADIENTS = ("key_gradient", "value_gradient")
 _SCRATCH = ("workspace", "query_accumulator")
+_ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
 _LARGEST_ACCUMULATED_HEAD = 128
@@ -215,8 +216,17 @@ def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, d
         array = jnp.broadcast_to(array, (*batch, *rest)).reshape(math.prod(batch), *rest)
         if _has_width(name) and (padding := -rest[-1] % multiple):
             array = jnp.pad(array, [(0, 0)] * 3 + [(0, padding)])
+        if platform == "cuda" and _could_be_misaligned(name, array):
+            array = jax.lax.optimization_barrier(array)
         buffers[name] = array
     return buffers, attributes
+
+
+def _could_be_misaligned(name: str, array: jax.Array) -> bool:
+    """XLA hands a slice such as `mask[:, 1:]` over in place, unless a barrier hides its origin."""
+    if _has_width(name):
+        return array.shape[-1] * array.dtype.itemsize % _ALIGNMENT != 0
+    return name in _PAIR_ARRAYS
 
 
 def _unflatten(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:

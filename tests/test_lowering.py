@@ -14,8 +14,6 @@ from programs import lowered_text, native_calls
 import jaxflash
 from jaxflash import _backends, _library, _native
 
-CALL = ["custom_call", "optimization_barrier"]  # The barrier launches nothing.
-
 
 def gpu(capability, kind="Test GPU"):
     return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
@@ -52,7 +50,8 @@ def training_text(arrays, wanted=TOKENS, platform="cuda", **options):
 
 
 def operations(text):
-    return re.findall(r"stablehlo\.(\w+)", text)
+    """Without the barriers, which only guide the compiler and launch nothing."""
+    return re.findall(r"stablehlo\.(?!optimization_barrier)(\w+)", text)
 
 
 def largest_array(text):
@@ -64,7 +63,7 @@ def largest_array(text):
 @pytest.mark.parametrize("size", [64, 96, 128, 256])
 def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
     text = training_text(types(size=size), is_causal=is_causal)
-    assert operations(text) == CALL * 2
+    assert operations(text) == ["custom_call"] * 2
     forward, backward = native_calls(text)
     assert list(forward.operands) == ["query", "key", "value"]
     assert list(backward.operands) == [*forward.operands, "output", "lse", "output_cotangent"]
@@ -77,7 +76,7 @@ def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
 
 def test_inference_is_one_call_and_nothing_else():
     text = lowered_text(jaxflash.dot_product_attention, *types().values())
-    assert operations(text) == CALL
+    assert operations(text) == ["custom_call"]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,21 @@ def test_inference_is_one_call_and_nothing_else():
     ],
 )
 def test_masks_and_biases_add_no_operation(arrays, options):
-    assert operations(training_text(types() | arrays, **options)) == CALL * 2
+    assert operations(training_text(types() | arrays, **options)) == ["custom_call"] * 2
+
+
+@pytest.mark.parametrize(
+    "arrays, forward, backward",
+    [
+        (types(), 0, 0),
+        (types(dtype=F32, size=3), 3, 5),
+        (types() | dict(mask=Type((1000,), bool), bias=Type((1000,), BF16)), 2, 2),
+    ],
+)
+def test_barriers_follow_each_call_and_precede_what_may_be_misaligned(arrays, forward, backward):
+    found = re.findall(r"stablehlo\.(custom_call|optimization_barrier)", training_text(arrays))
+    barrier, call = ["optimization_barrier"], ["custom_call", "optimization_barrier"]
+    assert found == barrier * forward + call + barrier * backward + call
 
 
 def test_cotangent_of_the_residual_is_passed_only_when_it_is_used():

@@ -218,6 +218,16 @@ def test_scan_over_layers_is_one_call_of_each_pass(backend, is_checkpointed):
     assert kernel_kinds(compiled.as_text()) == TRAINING
 
 
+@pytest.mark.parametrize("dtype, size", [(BF16, 64), (F32, 3)], ids=str)
+def test_slices_that_start_at_odd_addresses(backend, dtype, size):
+    arrays = dict(zip(TOKENS, tokens(dtype, 1, queries=257, heads=1, size=size), strict=True))
+    arrays |= dict(mask=coin(6, (1, 257), 0.8), bias=normal(7, (1, 257), dtype))
+    arrays |= dict(segment_ids=runs((100, 157)))
+    shifted = lambda arrays: {name: array[:, 1:] for name, array in arrays.items()}  # noqa: E731
+    output = jax.jit(lambda arrays: causal(backend)(**shifted(arrays)))(arrays)
+    assert_all_close({"output": np.asarray(output)}, expect(**shifted(arrays), is_causal=True))
+
+
 def test_cond(backend):
     def attention(query, key, value):
         is_finite = jnp.isfinite(query[0, 0, 0, 0])
