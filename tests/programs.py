@@ -83,13 +83,19 @@ def collectives(compiled):
 def run_python(code, *, timeout=240, **environment):
     """Runs code that can import the tests' modules, and returns what it prints."""
     paths = [str(Path(__file__).parent), *filter(None, sys.path)]
-    result = subprocess.run(
-        [sys.executable, "-c", code],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    try:
+        result = subprocess.run(
+            [sys.executable, "-c", code],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired as expired:
+        printed = (expired.stdout or b"")[-2000:] + (expired.stderr or b"")[-6000:]
+        raise AssertionError(
+            f"timed out. It printed:\n{printed.decode(errors='replace')}"
+        ) from None
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result.stdout
 

@@ -94,12 +94,12 @@ def compile_split(mesh, split, dtype, attention=causal):
     text = compiled.as_text()
     shapes = [(*split.local_query, SIZE), (*split.local_key, SIZE)]
     kernels = [(kind, operands[:2]) for kind, operands in kernel_shapes(text)]
-    assert kernels == [("forward", shapes), ("backward", shapes)]
+    assert kernels == [("forward", shapes), ("backward", shapes)], kernels
     found = [name.replace("reduce-scatter", "all-reduce") for name in collectives(text)]
-    assert set(found) == split.collectives
+    assert set(found) == split.collectives, found
     assert found.count("all-reduce") <= 2, "only the key's and the value's gradients are summed"
     for name in ("output", "query"):
-        assert compiled.output_shardings[name].is_equivalent_to(query, 4)
+        assert compiled.output_shardings[name].is_equivalent_to(query, 4), compiled.output_shardings
     return compiled
 
 
@@ -143,7 +143,8 @@ def test_shard_map(check_vma, name):
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_split_compiles_for_eight_devices(platform):
     code = "import test_sharding\ntest_sharding.compile_every_split(devices)"
-    assert len(run_on_eight_devices(platform, code).splitlines()) == 2 * len(SPLITS) + 2
+    printed = run_on_eight_devices(platform, code)
+    assert len(printed.splitlines()) == 2 * len(SPLITS) + 2, printed
 
 
 @pytest.mark.parametrize("kinds", [("auto", "explicit"), ("explicit", "auto")])
