@@ -49,6 +49,8 @@ def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None 
         device = jax.config.jax_default_device
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
+    if not hasattr(device, "platform"):
+        raise TypeError(f"device must be one of jax.devices(), or None, got {device!r}")
     if device.platform == "cpu":
         return f"cpu ({_library.cpu_instruction_set()})"
     if device not in _local_gpus():

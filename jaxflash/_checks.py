@@ -13,6 +13,7 @@ from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Shape
 _TOKEN_DTYPES = tuple(np.dtype(kind) for kind in (jnp.bfloat16, np.float16, np.float32, np.float64))
 _IMPLEMENTATIONS = (None, "sm90", "cpu", "xla")
 _INT32 = np.iinfo(np.int32)
+_LARGEST_SOFTCAP = 1e20  # Far beyond it, scores divided by the cap underflow in float32.
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -207,6 +208,11 @@ def softcap(value: Any) -> float:
     if (cap := number("softcap", value)) <= 0:
         raise ValueError(
             f"softcap must be positive, got {cap}. For no cap, FlashAttention's 0.0 is None here."
+        )
+    if not 1 / _LARGEST_SOFTCAP <= cap <= _LARGEST_SOFTCAP:
+        raise ValueError(
+            f"softcap must lie between {1 / _LARGEST_SOFTCAP:g} and {_LARGEST_SOFTCAP:g}, "
+            f"got {cap}. For no cap, pass None."
         )
     return cap
 

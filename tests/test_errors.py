@@ -55,6 +55,8 @@ BAD_VALUES = [
     (dict(segment_ids=(ids(2, 5),) * 3), "an array or a pair of them, got 3"),
     (dict(softcap=0.0), "FlashAttention's 0.0 is None here"),
     (dict(softcap=-1), "softcap must be positive"),
+    (dict(softcap=3e38), r"softcap must lie between 1e-20 and 1e\+20, got 3e\+38.*pass None"),
+    (dict(softcap=1e-50), "softcap must lie between"),
     (dict(softcap=float("inf")), "softcap must be finite"),
     (dict(alibi_slopes=zeros(2)), r"alibi_slopes must have shape \[N\] = \(4,\).*query's heads"),
     (dict(sinks=zeros(2, 4)), r"sinks must have shape \[N\]"),

@@ -312,3 +312,5 @@ def test_describe_backend(machine):
     assert jaxflash.describe_backend(device=tpu) == "xla (plain JAX on TPU v5)"
     with pytest.raises(TypeError, match=r"describe_backend\(device="):
         jaxflash.describe_backend(jax.devices("cpu")[0])
+    with pytest.raises(TypeError, match=r"device must be one of jax.devices\(\), or None, got 0"):
+        jaxflash.describe_backend(device=0)
