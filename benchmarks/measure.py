@@ -89,6 +89,8 @@ class Measurement:
         pool: Executor,
     ) -> None:
         self.case = case
+        # On the CPU, freeing the previous contender's temporaries would take a core from the next.
+        self.pause = 0.5 if device.platform == "cpu" else 0.0
         self.entries = [
             Entry(contender, mode)
             for mode in modes
@@ -127,6 +129,7 @@ class Measurement:
         for _ in range(rounds):
             for entry, call, calls in timed:
                 with entry.recording_failure():
+                    time.sleep(self.pause)
                     seconds = entry.seconds_per_call(call, calls)
                     entry.record.setdefault("rounds", []).append(seconds)
                     entry.record["seconds"] = statistics.median(entry.record["rounds"])

@@ -63,7 +63,8 @@ Status check_head_sizes(const Attention& attention) {
   return {};
 }
 
-// XLA aligns its own buffers, but one that came through DLPack may start anywhere.
+// A buffer that came through DLPack may start anywhere. So may a slice, which XLA passes in place:
+// Python prevents that for these arrays, and kernels read the others one element at a time.
 Status check_alignment(const Attention& attention, std::initializer_list<const void*> others) {
   const std::initializer_list<const void*> shared{attention.query.data, attention.key.data,
                                                   attention.value.data, attention.score.bias.data,
