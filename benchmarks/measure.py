@@ -127,6 +127,7 @@ class Measurement:
                         timed.append((entry, call, max(calls, 1)))
 
         for _ in range(rounds):
+            timed.reverse()  # Whoever follows a hungrier kernel starts at a lower clock.
             for entry, call, calls in timed:
                 with entry.recording_failure():
                     time.sleep(self.pause)

@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", nargs="*", type=str.lower, choices=peers, default=peers, help="default: all")
     add("--modes", nargs="+", choices=MODES, default=MODES)
     add("--match", nargs="+", default=[""], help="only cases whose names hold one of these")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=4)
     add("--round-seconds", type=float, default=0.04)
     add("--compile-threads", type=int, default=os.cpu_count())
     add("--output", type=Path, default=Path("build/benchmarks.json"))
