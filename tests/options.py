@@ -41,6 +41,11 @@ def triangle(p):
     return np.tri(p.queries, p.keys, dtype=bool)[None, None]
 
 
+def corner(p):
+    """Early queries see late keys, so a walk from either side starts with empty tiles."""
+    return np.outer(np.arange(p.queries) < p.queries // 5, np.arange(p.keys) >= p.keys * 24 // 25)
+
+
 def bias(p, shape=None, dtype=None):
     return normal(12, shape or (1, p.heads, p.queries, p.keys), dtype or p.dtype)
 
@@ -118,6 +123,7 @@ MASKS = {
     "mask": lambda p: dict(mask=coin(10, (2, p.heads, p.queries, p.keys))),
     "mask_blocks": lambda p: dict(mask=blocks(p)),
     "mask_triangle": lambda p: dict(mask=triangle(p)),
+    "mask_corner": lambda p: dict(mask=corner(p)),
     "mask_keys": lambda p: dict(mask=coin(10, (2, 1, 1, p.keys))),
     "mask_queries": lambda p: dict(mask=coin(10, (2, 1, p.queries, 1))),
     "mask_heads": lambda p: dict(mask=(np.arange(p.heads) % 2 == 0)[:, None, None]),

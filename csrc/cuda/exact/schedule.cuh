@@ -94,7 +94,9 @@ class Walk {
   static constexpr int kStep = kRows == Side::kQueries ? T::kColumns : -T::kColumns;
 
   __device__ __forceinline__ Visit seek(int head, int begin) const {
-    for (; columns_.contains(begin); begin += kStep) {
+    // Not `columns_.contains(begin)`: nvcc 13.0 ends `for (i = a; a <= i && i < b; i += 128)` after
+    // its first pass.
+    for (; kStep > 0 ? begin < columns_.end : begin >= columns_.begin; begin += kStep) {
       const Interval columns{begin, smaller(begin + T::kColumns, columns_.end)};
       const Interval queries = kRows == Side::kQueries ? rows_ : columns;
       const Interval keys = kRows == Side::kQueries ? columns : rows_;
