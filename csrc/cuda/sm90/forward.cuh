@@ -39,6 +39,7 @@ struct ForwardParameters {
   Shortcut shortcut;
   Plan plan;
   Schedule schedule;
+  uint32_t zero = 0;  // see `replace_weights`
 };
 
 template <class Config>
@@ -264,7 +265,13 @@ struct Forward {
         });
       }
       if constexpr (Config::kOverlap) finish_output();
-      if (!done) {
+      if (done) {
+        if constexpr (Config::kOverlap) {
+          replace_weights(weights, fresh, parameters.zero);
+        } else {
+          weights = fresh;
+        }
+      } else {
         if (first) {
           if (step > 0) write_output(previous_factor);
           softmax = {};
@@ -273,9 +280,8 @@ struct Forward {
           if (!first) output.each([&](float& x, int half, int) { x *= corrections[half]; });
         };
         with_dropout(
-            [&](auto keeps) { softmax.make_weights(scores, factor, keeps, rescale, fresh); });
+            [&](auto keeps) { softmax.make_weights(scores, factor, keeps, rescale, weights); });
       }
-      weights = fresh;
       accumulate = !first;
     }
 

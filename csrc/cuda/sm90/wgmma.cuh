@@ -36,7 +36,6 @@ JAXFLASH_WGMMA(64)
 JAXFLASH_WGMMA(80)
 JAXFLASH_WGMMA(96)
 JAXFLASH_WGMMA(128)
-JAXFLASH_WGMMA(144)
 JAXFLASH_WGMMA(192)
 JAXFLASH_WGMMA(256)
 
@@ -102,6 +101,17 @@ JAXFLASH_DEVICE void start_weighted_sum(Fragment<kWidth>& result, bool accumulat
                      right.along_rows(0, i));
   }
   cute::warpgroup_commit_batch();
+}
+
+// `weights = fresh`, for weights that were made while a product still read the old ones. Given a
+// plain copy, ptxas may put both in the same registers, and so overwrite them under the product.
+// A `zero` that it cannot see through keeps the old ones alive until here, in as many instructions.
+template <class Weights>
+JAXFLASH_DEVICE void replace_weights(Weights& weights, const Weights& fresh, uint32_t zero) {
+#pragma unroll
+  for (int i = 0; i < Weights::kRegisters; ++i) {
+    weights.registers[i] = (weights.registers[i] & zero) | fresh.registers[i];
+  }
 }
 
 // Starts `result = left[:, 64 * panel : 64 * panel + 64]^T @ right`.

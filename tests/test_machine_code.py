@@ -1,0 +1,54 @@
+"""What can be known about the compiled CUDA kernels without running them."""
+
+import machine_code
+import pytest
+
+from jaxflash import _library
+
+START = ["HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4].tnspB, R24, gsb0"]
+WAIT = ["WARPGROUP.DEPBAR.LE gsb0, 0x0"]
+OTHER = ["HGMMA.64x16x16.F32.BF16 R48, gdesc[UR8], RZ, !UPT, gsb0"]
+WAIT_FOR_OLDER = ["WARPGROUP.DEPBAR.LE gsb0, 0x1"]
+
+
+@pytest.fixture(scope="module")
+def binary():
+    if _library._cuda() is None:
+        pytest.skip("needs a CUDA build")
+    if machine_code.tool_path() is None:
+        pytest.skip("needs cuobjdump and nvdisasm")
+    return _library._cuda().__file__
+
+
+def listing(lines):
+    return "\n".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate([*lines, "EXIT"]))
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([*START, "MOV R43, RZ", *WAIT], [1]),
+        ([*START, "LDG.E.128 R37, desc[UR4][R2.64]", *WAIT], [1]),
+        ([*START, "SHFL.IDX PT, R41, R2, RZ, 0x1f", *WAIT], [1]),
+        ([*START, "FADD R0, R31, R1", *WAIT], [1]),
+        ([*START, "MOV R44, R43", "FADD R0, R32, R1", "STS [R2], R40", *WAIT, "MOV R43, R24"], []),
+        ([*START, *OTHER, *WAIT_FOR_OLDER, "MOV R40, R24", "MOV R0, R48", *WAIT], [4]),
+        ([*START, "@P0 BRA 0x30", *WAIT, "MOV R40, RZ"], [3]),
+        ([*START, "BRA 0x30", "MOV R40, RZ", *WAIT], []),
+        (["MOV R40, RZ", *WAIT, *START, "@P0 BRA 0x0", *WAIT], [0]),
+    ],
+)
+def test_hazards_are_found_on_every_path(lines, expected):
+    found = machine_code.hazards(machine_code.parse(listing(lines)))
+    assert [instruction.address // 16 for instruction in found] == expected
+
+
+def test_hopper_products_overlap_and_keep_their_registers(binary):
+    if 90 not in _library.cuda_architectures():
+        pytest.skip("needs a build for Hopper")
+    kernels = dict(machine_code.hopper_kernels(binary))
+    assert any("forward" in name for name in kernels)
+    assert any("backward" in name for name in kernels)
+    assert [name for name, code in kernels.items() if machine_code.is_serialised(code)] == []
+    hazards = {name: machine_code.hazards(code) for name, code in kernels.items()}
+    assert {name: found[0] for name, found in hazards.items() if found} == {}
