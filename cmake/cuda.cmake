@@ -31,9 +31,11 @@ if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
   set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
 endif()
 
-# Hopper's kernels need the features of 90a, which no other chip has.
-list(TRANSFORM JAXFLASH_ARCHITECTURES REPLACE "^90$" "90a" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+# Machine code for each. The newest also keeps its PTX, which the driver compiles for later chips.
+set(CMAKE_CUDA_ARCHITECTURES ${JAXFLASH_ARCHITECTURES})
+list(POP_BACK CMAKE_CUDA_ARCHITECTURES newest)
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND "-real")
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
