@@ -3,15 +3,19 @@
 Run as a program, it prints the architectures that its argument chooses, such as "80 90".
 """
 
-import ctypes
 import re
+import runpy
 import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+# By its path, since importing the package would import JAX.
+driver = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "../jaxflash/_driver.py")))
 
 SUPPORTED = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 ALL = (80, 86, 89, 90, 100, 120)
 
 _SPELLING = re.compile(r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])[af]?(?:\+ptx|-real)?")
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
 def choose(setting: str) -> list[int]:
@@ -26,34 +30,13 @@ def choose(setting: str) -> list[int]:
 
 def installed_gpus() -> list[int]:
     """The compute capability of each GPU that the driver shows."""
-    if (driver := _driver()) is None:
-        return []
-    count, device, major, minor = (ctypes.c_int() for _ in range(4))
-    driver.cuDeviceGetCount(ctypes.byref(count))
-    found = []
-    for ordinal in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(device), ordinal)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-        found.append(10 * major.value + minor.value)
-    return found
+    found = driver.find()
+    return [gpu.architecture for gpu in found.gpus] if found else []
 
 
-def jax_requirement() -> str:
-    """The JAX that uses this machine's GPUs, if the kernels can run on any of them."""
-    if (driver := _driver()) is None or not choose(""):
-        return "jax"
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return "jax[cuda13]" if version.value >= 13000 else "jax[cuda12]"
-
-
-def _driver() -> ctypes.CDLL | None:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    return driver if driver.cuInit(0) == 0 else None
+def extra() -> str:
+    """The extra with the JAX that uses this machine's GPUs, if the kernels can run on any."""
+    return driver.cuda_extra(driver.find()) if choose("") else ""
 
 
 def _meaning(word: str) -> list[int]:

@@ -31,6 +31,24 @@ if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
   set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
 endif()
 
+# Before CMake tries the compiler, whose own complaints would not name the cause.
+set(compiler "${CMAKE_CUDA_COMPILER}")
+if(NOT compiler)
+  get_filename_component(compiler "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS unused)
+endif()
+if(NOT compiler)
+  message(FATAL_ERROR "CUDACXX is '$ENV{CUDACXX}', which is not a program. Set it to the path of "
+                      "nvcc, or unset it.")
+endif()
+list(GET compiler 0 compiler)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/toolkit.py" "${compiler}"
+          ${JAXFLASH_CUDA_ARCHS}
+  ERROR_VARIABLE complaint RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "${complaint}")
+endif()
+
 # Machine code for each. The newest also keeps its PTX, which the driver compiles for later chips.
 set(CMAKE_CUDA_ARCHITECTURES ${JAXFLASH_ARCHITECTURES})
 list(POP_BACK CMAKE_CUDA_ARCHITECTURES newest)
@@ -42,6 +60,9 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # With no link to the driver or to a shared runtime, the module imports on any machine.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+# Deferred until the target exists.
+cmake_language(DEFER CALL target_compile_definitions _cuda PRIVATE
+               JAXFLASH_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
 
 if(90 IN_LIST JAXFLASH_ARCHITECTURES)
   jaxflash_find_package(cutlass_folder cutlass_library "nvidia-cutlass==4.2.0.0")

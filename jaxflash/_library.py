@@ -17,6 +17,7 @@ import jaxlib.version
 
 FORWARD_TARGET = "jaxflash_forward_v1"
 BACKWARD_TARGET = "jaxflash_backward_v1"
+PIP = f"{shlex.quote(sys.executable)} -m pip"
 
 _OLDEST_JAX = "0.10.2"
 _INSTRUCTION_SET_VARIABLE = "JAXFLASH_CPU_INSTRUCTION_SET"
@@ -26,20 +27,27 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
+def installed_cuda_extra() -> str | None:
+    """The extra of JAX whose CUDA plugin is installed, if any is."""
+    extras = ("cuda13", "cuda12")
+    return next((name for name in extras if importlib.util.find_spec(f"jax_{name}_plugin")), None)
+
+
 def _require(package: str, found: str, oldest: str) -> None:
     if _release(found) < _release(oldest):
+        extra = installed_cuda_extra()  # The plugin must keep to JAX's version.
+        requirement = f"jax[{extra}]" if extra else "jax"
         raise ImportError(
             f"this build of jaxflash needs {package} {oldest} or later, but {found} is installed. "
-            f"Run: pip install --upgrade 'jax>={oldest}'"
+            f"Run: {PIP} install --upgrade '{requirement}>={oldest}'"
         )
 
 
 def _install_command() -> str:
     checkout = Path(__file__).resolve().parent.parent
-    pip = f"{shlex.quote(sys.executable)} -m pip install"
     if (checkout / "CMakeLists.txt").is_file():
-        return f"{pip} -e {shlex.quote(str(checkout))}"
-    return f"{pip} .  # in the jaxflash source folder"
+        return f"{PIP} install -e {shlex.quote(str(checkout))}"
+    return f"{PIP} install .  # in the jaxflash source folder"
 
 
 def _import_compiled(name: str) -> ModuleType | None:
@@ -59,7 +67,12 @@ def _import_compiled(name: str) -> ModuleType | None:
 
 @functools.cache
 def _cpu() -> ModuleType:
-    module = _import_compiled("_cpu")
+    try:
+        module = _import_compiled("_cpu")
+    except ImportError as error:
+        raise ImportError(
+            f"jaxflash's CPU kernels failed to load: {error}. Run: {_install_command()}"
+        ) from error
     if module is None:
         raise ImportError(f"jaxflash's kernels have not been built. Run: {_install_command()}")
     requested = os.environ.get(_INSTRUCTION_SET_VARIABLE, "").strip()
@@ -90,6 +103,18 @@ def register() -> None:
         _require("jaxlib", jaxlib.version.__version__, module.jaxlib_version)
         jax.ffi.register_ffi_target(FORWARD_TARGET, module.forward, platform=platform)
         jax.ffi.register_ffi_target(BACKWARD_TARGET, module.backward, platform=platform)
+
+
+def built_with() -> tuple[str, str | None]:
+    """The versions of jaxlib and of CUDA, if any. Raises if a module is missing or cannot load."""
+    jaxlib_version = _cpu().jaxlib_version
+    try:
+        cuda = _import_compiled("_cuda")
+        return jaxlib_version, None if cuda is None else cuda.cuda_version
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"jaxflash's CUDA kernels failed to load: {error}. Run: {_install_command()}"
+        ) from error
 
 
 def cuda_architectures() -> tuple[int, ...]:

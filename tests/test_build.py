@@ -5,12 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from jaxflash import _library
+from jaxflash import _driver, _library
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,25 +20,15 @@ def architectures(monkeypatch):
     """The module of that name, on a machine with no driver."""
     monkeypatch.syspath_prepend(ROOT / "cmake")
     module = importlib.import_module("architectures")
-    monkeypatch.setattr(module, "_driver", lambda: None)
+    monkeypatch.setattr(module.driver, "find", lambda: None)
     return module
 
 
 @pytest.fixture
 def install_gpus(architectures, monkeypatch):
-    def install(*gpus, version=13000):
-        def put(pointer, value):
-            pointer._obj.value = value
-
-        driver = SimpleNamespace(
-            cuDriverGetVersion=lambda result: put(result, version),
-            cuDeviceGetCount=lambda result: put(result, len(gpus)),
-            cuDeviceGet=put,
-            cuDeviceGetAttribute=lambda result, attribute, device: put(
-                result, {75: gpus[device.value] // 10, 76: gpus[device.value] % 10}[attribute]
-            ),
-        )
-        monkeypatch.setattr(architectures, "_driver", lambda: driver)
+    def install(*gpus, cuda=(13, 0)):
+        driver = _driver.Driver(cuda, tuple(_driver.Gpu("a GPU", gpu) for gpu in gpus))
+        monkeypatch.setattr(architectures.driver, "find", lambda: driver)
 
     return install
 
@@ -84,12 +74,59 @@ def test_native_needs_a_supported_gpu(architectures, install_gpus):
         architectures.choose("native")
 
 
-def test_jax_suits_the_driver(architectures, install_gpus):
-    assert architectures.jax_requirement() == "jax"
-    install_gpus(90, version=12080)
-    assert architectures.jax_requirement() == "jax[cuda12]"
-    install_gpus(90, version=13000)
-    assert architectures.jax_requirement() == "jax[cuda13]"
+def test_the_extra_suits_the_driver(architectures, install_gpus):
+    assert architectures.extra() == ""
+    install_gpus(75)
+    assert architectures.extra() == ""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    for cuda, extra in [((12, 8), "cuda12"), ((13, 0), "cuda13")]:
+        install_gpus(90, cuda=cuda)
+        assert architectures.extra() == extra
+        assert extras[extra] == [f"jax[{extra}]>={_library._OLDEST_JAX}"]
+
+
+@pytest.fixture
+def check_toolkit(architectures, tmp_path):
+    def check(release, setting):
+        nvcc = tmp_path / "nvcc"
+        nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V0'\n")
+        nvcc.chmod(0o755)
+        importlib.import_module("toolkit").check(str(nvcc), setting)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("setting", "too_old", "enough"),
+    [
+        ("90", "11.8", "13.0"),
+        ("all", "12.6", "12.8"),
+        ("80 121", "12.8", "12.9"),
+        ("103 110", "12.9", "13.0"),
+    ],
+)
+def test_an_old_toolkit_is_refused(check_toolkit, setting, too_old, enough):
+    check_toolkit(enough, setting)
+    with pytest.raises(ValueError, match=f"or later, but .* is CUDA {too_old}. Set CUDACXX"):
+        check_toolkit(too_old, setting)
+
+
+def test_a_build_for_this_machine_must_suit_its_driver(check_toolkit, install_gpus):
+    install_gpus(90, cuda=(12, 4))
+    check_toolkit("13.0", "90")
+    for setting in ("", "native"):
+        check_toolkit("12.8", setting)
+        with pytest.raises(ValueError, match=r"driver is for CUDA 12\.4.*580.*CUDACXX"):
+            check_toolkit("13.0", setting)
+
+
+@pytest.mark.parametrize(("program", "words"), [("true", "no CUDA release"), ("/", "Cannot run")])
+def test_a_program_that_is_not_nvcc_is_refused(program, words):
+    command = [sys.executable, ROOT / "cmake" / "toolkit.py", program, "90"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert words in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("has_nvcc", [False, True])
@@ -128,6 +165,12 @@ def test_the_rebuild_hint_is_a_valid_setting(
 def test_modules_are_built_on_the_oldest_supported_jaxlib():
     modules = filter(None, (_library._cpu(), _library._cuda()))
     assert {module.jaxlib_version for module in modules} == {_library._OLDEST_JAX}
+
+
+def test_the_cuda_module_names_its_toolkit():
+    if _library._cuda() is None:
+        pytest.skip("needs a CUDA build")
+    assert _library._release(_library.built_with()[1]) >= (12, 8)
 
 
 def test_a_jaxlib_older_than_the_build_is_refused(monkeypatch):

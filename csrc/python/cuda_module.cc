@@ -3,4 +3,5 @@
 NB_MODULE(_cuda, module) {
   jaxflash::python::export_handlers(module, jaxflash::ffi::cuda_handlers());
   module.attr("architectures") = JAXFLASH_CUDA_ARCHS;
+  module.attr("cuda_version") = JAXFLASH_CUDA_VERSION;
 }
