@@ -1,13 +1,17 @@
 """Exact flash attention for JAX."""
 
-from jaxflash._attention import dot_product_attention
-from jaxflash._backends import describe_backend
-from jaxflash._derivatives import checkpoint_policy
-from jaxflash._flax import flax_attention
-from jaxflash._merge import merge_attention
-from jaxflash._ring import ring_attention
-from jaxflash._varlen import varlen_attention
-from jaxflash._zigzag import from_zigzag, to_zigzag
+from jaxflash import _import_guard
+
+with _import_guard.keep_failure_for_diagnosis():
+    from jaxflash import _library  # noqa: F401  # First, to refuse a JAX that the rest cannot use.
+    from jaxflash._attention import dot_product_attention
+    from jaxflash._backends import describe_backend
+    from jaxflash._derivatives import checkpoint_policy
+    from jaxflash._flax import flax_attention
+    from jaxflash._merge import merge_attention
+    from jaxflash._ring import ring_attention
+    from jaxflash._varlen import varlen_attention
+    from jaxflash._zigzag import from_zigzag, to_zigzag
 
 __all__ = [
     "checkpoint_policy",
