@@ -36,3 +36,5 @@ endif()
 jaxflash_find_package(nanobind_folder nanobind nanobind)
 jaxflash_mirror("${nanobind_folder}" nanobind)
 find_package(nanobind CONFIG REQUIRED PATHS "${JAXFLASH_MIRROR}/nanobind/cmake" NO_DEFAULT_PATH)
+# nanobind 3.1 uses `stderr` without including its header, which fails on libc++.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:SHELL:-include stdio.h>")
