@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 import shlex
+import signal
 import sys
 
 from jaxflash import _driver, _import_guard
@@ -54,4 +55,5 @@ def _explain(failure: Exception, driver: _driver.Driver | None) -> str:
 if __name__ == "__main__":
     # The GPUs may be in use, and the check needs little of their memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # to end quietly when piped into `head`
     sys.exit(_main())

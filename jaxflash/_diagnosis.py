@@ -31,7 +31,7 @@ def examine(report: Report, driver: _driver.Driver | None) -> None:
     for device in _devices(report):
         report.heading(f"Device {device.platform}:{device.id}, {device.device_kind}")
         for dtype in _self_check.TOLERANCES:
-            if outdated and device.platform == "gpu":
+            if outdated and device.platform != "cpu":
                 report.fact(dtype, "unusable")
             else:
                 report.fact(dtype, _examine_kernel(report, dtype, device))
