@@ -54,13 +54,14 @@ target_compile_definitions(_cuda PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
 # The static runtime's symbols stay private, whatever other runtime the process has loaded.
 target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:--as-needed")
 
-file(GLOB sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc cuda/exact/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS cuda/*.cu cuda/exact/*.cu cuda/sm80/*.cu cuda/sm80/*/*.cu)
 jaxflash_add_cuda_library(cuda_common ${sources})
 target_compile_definitions(cuda_common PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
 
 if(90 IN_LIST JAXFLASH_ARCHITECTURES)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/sm90/*.cu cuda/sm90/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/sm90/*.cu)
   jaxflash_add_cuda_library(cuda_sm90 ${sources})
+  # These need the features of 90a, which no other chip has.
   set_target_properties(cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(cuda_sm90 SYSTEM PRIVATE "${JAXFLASH_MIRROR}/cutlass")
   target_compile_definitions(cuda_sm90 PRIVATE JAXFLASH_HAS_SM90)

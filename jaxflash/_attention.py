@@ -12,7 +12,7 @@ from jaxflash._arguments import arrange, check
 from jaxflash._derivatives import attend
 from jaxflash._operands import Arrays, Options
 
-Implementation = Literal["sm90", "cpu", "xla"] | None
+Implementation = Literal["sm90", "sm80", "cpu", "xla"] | None
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 
 
@@ -98,8 +98,8 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abridge the op
         key_value_seq_lengths: Integers `[B]`. Later keys and values are padding.
         local_window_size: `(left, right)`, or one int for both, keeps
             `p - left <= j <= p + right`. A side of None is open. Sides may be traced.
-        implementation: None picks the kernels for the device. "sm90" and "cpu" force them, and
-            "xla" is plain JAX, for any device.
+        implementation: None picks the kernels for the device. "sm90", "sm80" and "cpu" force
+            them, and "xla" is plain JAX, for any device.
         return_residual: Whether to return the log-sum-exp too.
         query_offset: An int, or integers `[]` or `[B]`. `S - T` aligns the last query with the
             last key, which decoding against a cache needs.

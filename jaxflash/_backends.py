@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxflash import _blockwise, _library, _native
+from jaxflash import _blockwise, _gpus, _library, _native
 from jaxflash._checks import check_token_dtype
 from jaxflash._operands import Arrays, Options, is_empty
 
@@ -22,10 +22,7 @@ BLOCKWISE: dict[str, Kernel] = {
 }
 NATIVE_PLATFORMS = ("cpu", "cuda")
 
-_PLATFORM_OF = {"cpu": "cpu", "sm90": "cuda"}
-_HOPPER = 90
-_OLDEST_ARCHITECTURE = 80
-_WAY_OUT = 'implementation="xla" runs plain JAX on any device'
+_PLATFORM_OF = {"cpu": "cpu", "sm80": "cuda", "sm90": "cuda"}
 
 
 def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None = None) -> str:
@@ -53,12 +50,13 @@ def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None 
         raise TypeError(f"device must be one of jax.devices(), or None, got {device!r}")
     if device.platform == "cpu":
         return f"cpu ({_library.cpu_instruction_set()})"
-    if device not in _local_gpus():
+    if device not in _gpus.local():
         return f"xla (plain JAX on {device.device_kind})"
-    if problem := _gpu_problem(device, dtype, None):
+    if problem := _gpus.problem(device, None):
         raise RuntimeError(problem)
     if dtype.itemsize == 2:
-        return f"sm90 ({device.device_kind})"
+        kernels = "sm90" if _gpus.architecture_of(device) == _gpus.HOPPER else "sm80"
+        return f"{kernels} ({device.device_kind})"
     return f"cuda, {dtype.name} at full precision ({device.device_kind})"
 
 
@@ -81,45 +79,6 @@ def choose_kernel(
             if (size := arrays[name].shape[-1]) > _native.LARGEST_CUDA_HEAD:
                 raise ValueError(
                     f"{name} has head size {size}, but the GPU kernels take 1 to "
-                    f"{_native.LARGEST_CUDA_HEAD}. {_WAY_OUT}."
+                    f"{_native.LARGEST_CUDA_HEAD}. {_gpus.WAY_OUT}."
                 )
     return functools.partial(_native.run, kind, platform)
-
-
-def check_local_gpus(dtype: np.dtype, implementation: str | None) -> None:
-    """Raises if this machine has GPUs and none can run a call.
-
-    A lowering does not know its device. Where only some GPUs are unfit, native code refuses those.
-    """
-    problems = [_gpu_problem(device, dtype, implementation) for device in _local_gpus()]
-    if problems and all(problems):
-        raise RuntimeError(problems[0])
-
-
-def _local_gpus() -> list[Any]:
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
-
-
-def _gpu_problem(device: Any, dtype: np.dtype, implementation: str | None) -> str | None:
-    """Why a CUDA device cannot run a call, if it cannot."""
-    architecture = int(device.compute_capability.replace(".", ""))
-    gpu = f"{device.device_kind} (compute capability {device.compute_capability})"
-    if architecture < _OLDEST_ARCHITECTURE:
-        return f"jaxflash has no kernels for {gpu}: they need 8.0 or later. {_WAY_OUT}."
-    if architecture != _HOPPER and (dtype.itemsize == 2 or implementation == "sm90"):
-        what = 'implementation="sm90"' if implementation else f"jaxflash in {dtype.name}"
-        return (
-            f"{what} needs compute capability 9.0, but the computation runs on {gpu}. There, "
-            f"implementation=None takes float32 and float64, and {_WAY_OUT}."
-        )
-    # Code for one architecture also runs on the later ones of its generation.
-    if not any(
-        built // 10 == architecture // 10 and built <= architecture
-        for built in _library.cuda_architectures()
-    ):
-        hint = _library.rebuild_hint(architecture)
-        return f"this build of jaxflash has no kernels for {gpu}. Run: {hint}"
-    return None

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflash._operands import LARGEST_AXIS, OPEN_WINDOW, Shape
 
 _TOKEN_DTYPES = tuple(np.dtype(kind) for kind in (jnp.bfloat16, np.float16, np.float32, np.float64))
-_IMPLEMENTATIONS = (None, "sm90", "cpu", "xla")
+_IMPLEMENTATIONS = (None, "sm90", "sm80", "cpu", "xla")
 _INT32 = np.iinfo(np.int32)
 _LARGEST_SOFTCAP = 1e20  # Far beyond it, scores divided by the cap underflow in float32.
 

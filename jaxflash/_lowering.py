@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxflash import _auto_mesh, _backends, _explicit_mesh, _jax_private
+from jaxflash import _auto_mesh, _backends, _explicit_mesh, _gpus, _jax_private
 from jaxflash._operands import Arrays, Options, is_empty
 from jaxflash._shard import Call
 from jaxflash._varying import vary, varying_axes
@@ -39,7 +39,7 @@ def _lower(
     is_native = kernel is not _backends.BLOCKWISE[kind]
     is_exporting = _jax_private.is_exporting(context)
     if is_native and platform == "cuda" and not is_exporting:
-        _backends.check_local_gpus(types["query"].dtype, options.implementation)
+        _gpus.check_local(options.implementation)
 
     rows = _jax_private.device_rows(context)
     route: Callable[[Arrays], Arrays] = Call(kernel, results, options)

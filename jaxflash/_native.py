@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash import _blockwise, _jax_private, _library
+from jaxflash import _blockwise, _gpus, _jax_private, _library
 from jaxflash._operands import (
     Arrays,
     Options,
@@ -29,7 +29,8 @@ _SCRATCH = ("workspace", "query_accumulator")
 _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
-_LARGEST_ACCUMULATED_HEAD = 128
+_LARGEST_ACCUMULATED_HEAD = 128  # on Hopper
+_ARCHITECTURES: dict[str | None, int] = {"sm80": 80, "sm90": 90}
 
 Types = dict[str, jax.ShapeDtypeStruct]
 
@@ -98,7 +99,9 @@ def _fused_backward(
         one_kernel = (
             types.keys() == {"query_gradient", *_KEY_GRADIENTS}
             and query.dtype.itemsize == 2
-            and max(head_size, value.shape[3]) <= _LARGEST_ACCUMULATED_HEAD
+            and (
+                max(head_size, value.shape[3]) <= _LARGEST_ACCUMULATED_HEAD or _is_portable(options)
+            )
             and not options.deterministic
         )
         types["workspace"] = _workspace(buffers)
@@ -137,6 +140,14 @@ def _fence(platform: str, flat: Arrays) -> Arrays:
     if platform != "cuda":
         return flat
     return jax.lax.optimization_barrier({n: x for n, x in flat.items() if n not in _SCRATCH})
+
+
+def _is_portable(options: Options) -> bool:
+    """Whether the portable kernels are likely to run. A wrong guess costs only time or memory."""
+    if options.implementation is not None:
+        return options.implementation == "sm80"
+    architectures = {_gpus.architecture_of(device) for device in _gpus.local()}
+    return bool(architectures) and _gpus.HOPPER not in architectures
 
 
 def _ceiling(size: Any, divisor: int) -> Any:
@@ -204,6 +215,7 @@ def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, d
         "window_right": np.int64(options.window_right),
         "query_offset": np.int64(options.query_offset),
         "dropout_rate": np.float64(options.dropout_rate),
+        "architecture": np.int64(_ARCHITECTURES.get(options.implementation, 0)),
         **{f"{name}_batch_repeat": np.int64(1) for name in _PAIR_ARRAYS},
     }
     multiple = 8 if platform == "cuda" and arrays["query"].dtype.itemsize == 2 else 1

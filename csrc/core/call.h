@@ -22,6 +22,7 @@ struct Attention {
   Mask mask;
   Score score;
   Dropout dropout;
+  int architecture = 0;  // on a GPU: 80 or 90 forces those kernels, and 0 takes the best
 };
 
 // Uninitialised memory that lives as long as the call.

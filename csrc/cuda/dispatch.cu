@@ -6,12 +6,16 @@
 #include "cuda/empty.h"
 #include "cuda/exact/exact.h"
 #include "cuda/prepare.h"
+#include "cuda/sm80/config.h"
+#include "cuda/sm80/sm80.h"
 #include "cuda/sm90/sm90.h"
 
 namespace jaxflash::cuda {
 namespace {
 
 constexpr int kLargestHead = 256;
+constexpr int kHopper = 90;
+constexpr int kFirstUnknown = 130;  // No compiler that the build supports knows such a chip.
 
 Status find_current(Device& device) {
   JAXFLASH_TRY(check(cudaGetDevice(&device.ordinal), "finding the GPU"));
@@ -23,11 +27,16 @@ Status find_current(Device& device) {
   JAXFLASH_TRY(read(cudaDevAttrComputeCapabilityMajor, major));
   JAXFLASH_TRY(read(cudaDevAttrComputeCapabilityMinor, minor));
   device.architecture = 10 * major + minor;
+  JAXFLASH_TRY(read(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.shared_bytes));
+  // Lets the tests run a consumer card's tiles on any GPU.
+  if (std::getenv("_JAXFLASH_SMALL_TILES")) device.shared_bytes = sm80::kSmallBytes;
   return read(cudaDevAttrMultiProcessorCount, device.multiprocessors);
 }
 
 // Machine code runs on its own compute capability, and on later ones of the same major version.
+// For chips that no build can name, the driver compiles the build's PTX.
 bool is_compiled_for(int architecture) {
+  if (architecture >= kFirstUnknown) return true;
   char* end = nullptr;
   for (const char* word = JAXFLASH_CUDA_ARCHS; *word; word = end) {
     const long compiled = std::strtol(word, &end, 10);
@@ -41,10 +50,12 @@ bool uses_tensor_cores(const Attention& attention) { return size_of(attention.dt
 
 Status check_device(const Attention& attention, const Device& device) {
   const int found = device.architecture;
-  if (found < 80 || (uses_tensor_cores(attention) && found != 90)) {
+  const bool needs_hopper = attention.architecture == kHopper;
+  if (found < 80 || (needs_hopper && found != kHopper)) {
     return unsupported("this GPU has compute capability ", found / 10, ".", found % 10,
-                       ", but the kernels need 9.0 (Hopper) for bfloat16 and float16, and 8.0 or "
-                       "later for float32 and float64. Pass implementation=\"xla\".");
+                       needs_hopper
+                           ? ", but implementation=\"sm90\" needs 9.0. Pass None."
+                           : ", but the kernels need 8.0 or later. Pass implementation=\"xla\".");
   }
   if (is_compiled_for(found)) return {};
   return unsupported("this build has kernels for compute capabilities " JAXFLASH_CUDA_ARCHS
@@ -83,7 +94,8 @@ template <class Call>
 using Kernels = Status (*)(const Call&, const Prepared&, const Queue&);
 
 template <class Call>
-Status run(const Call& call, Stream stream, Kernels<Call> exact, Kernels<Call> hopper) {
+Status run(const Call& call, Stream stream, Kernels<Call> exact, Kernels<Call> portable,
+           Kernels<Call> hopper) {
   Queue queue{.stream = stream};
   JAXFLASH_TRY(find_current(queue.device));
   JAXFLASH_TRY(check_device(call.attention, queue.device));
@@ -91,7 +103,10 @@ Status run(const Call& call, Stream stream, Kernels<Call> exact, Kernels<Call> h
   JAXFLASH_TRY(check_head_sizes(call.attention));
   Prepared prepared;
   JAXFLASH_TRY(prepare(call, queue, prepared));
-  return (uses_tensor_cores(call.attention) ? hopper : exact)(call, prepared, queue);
+  if (!uses_tensor_cores(call.attention)) return exact(call, prepared, queue);
+  const int architecture =
+      call.attention.architecture ? call.attention.architecture : queue.device.architecture;
+  return (architecture == kHopper ? hopper : portable)(call, prepared, queue);
 }
 
 #ifdef JAXFLASH_HAS_SM90
@@ -106,14 +121,14 @@ constexpr Kernels<BackwardCall> kHopperBackward = nullptr;
 
 Status forward(const ForwardCall& call, Stream stream) {
   JAXFLASH_TRY(check_alignment(call.attention, {call.output.data}));
-  return run(call, stream, exact::forward, kHopperForward);
+  return run(call, stream, exact::forward, sm80::forward, kHopperForward);
 }
 
 Status backward(const BackwardCall& call, Stream stream) {
   JAXFLASH_TRY(check_alignment(
       call.attention, {call.output.data, call.output_cotangent.data, call.query_gradient.data,
                        call.key_gradient.data, call.value_gradient.data}));
-  return run(call, stream, exact::backward, kHopperBackward);
+  return run(call, stream, exact::backward, sm80::backward, kHopperBackward);
 }
 
 }  // namespace jaxflash::cuda

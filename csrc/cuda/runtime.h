@@ -11,6 +11,7 @@ struct Device {
   int ordinal = 0;
   int architecture = 0;  // 90 for compute capability 9.0
   int multiprocessors = 0;
+  int shared_bytes = 0;  // that a block may take
 };
 
 // Where a call's kernels go.

@@ -93,6 +93,14 @@ Status read_dropout(const Frame& frame, const Buffers& buffers, Dropout& dropout
   return {};
 }
 
+Status read_architecture(const Frame& frame, int& architecture) {
+  int64_t found = 0;
+  JAXFLASH_TRY(read(frame, "architecture", found));
+  architecture = static_cast<int>(found);
+  if (found == 0 || found == 80 || found == 90) return {};
+  return invalid_argument("architecture is ", found, ", expected 0, 80 or 90");
+}
+
 Status read_attention(const Frame& frame, const Buffers& buffers, Attention& attention) {
   const Shape shape = attention.shape = buffers.shape();
   if (!divides(shape.key_heads, shape.heads)) {
@@ -103,6 +111,7 @@ Status read_attention(const Frame& frame, const Buffers& buffers, Attention& att
   attention.query = buffers.tokens("query");
   attention.key = buffers.tokens("key");
   attention.value = buffers.tokens("value");
+  JAXFLASH_TRY(read_architecture(frame, attention.architecture));
   JAXFLASH_TRY(read_mask(frame, buffers, attention.mask));
   JAXFLASH_TRY(read_score(frame, buffers, attention.score));
   return read_dropout(frame, buffers, attention.dropout);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/exact/tile.cuh"
+#include "cuda/tile/copy.cuh"
 
 namespace jaxflash::cuda::exact {
 
@@ -12,34 +13,9 @@ __device__ __forceinline__ Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(bytes);
 }
 
-// `threadIdx.x`, read afresh. The compiler would otherwise work out every product's addresses
-// before the loop over tiles, and leave the products too few registers.
 __device__ __forceinline__ unsigned fresh_thread_index() {
-  unsigned index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index < kThreads);
-  return index;
+  return cuda::fresh_thread_index<kThreads>();
 }
-
-// Starts a copy from global to shared memory. If not `is_inside`, it reads nothing and writes
-// zeros. A step takes only part of a cache line, so L2 is asked to fetch the next steps' too.
-template <int kBytes>
-__device__ __forceinline__ void start_copy(void* to, const void* from, bool is_inside) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  const int bytes = is_inside ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                 "r"(bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
-                 "n"(kBytes), "r"(bytes)
-                 : "memory");
-  }
-}
-
-// Waits for this thread's copies.
-__device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Hopper adds four floats in one instruction.
 #if __CUDA_ARCH__ >= 900

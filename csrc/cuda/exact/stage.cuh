@@ -25,7 +25,7 @@ class Feed {
     for (int down = 0; down < kTokens; down += kDown) {
 #pragma unroll
       for (int across = 0; across < kFeatures; across += kAcross * kRun) {
-        start_copy<kRun * sizeof(Real)>(target(token() + down, feature() + across),
+        start_copy<kRun * sizeof(Real)>(shared_address(target(token() + down, feature() + across)),
                                         rest_.data + down * rest_.stride + across,
                                         down < rest_.tokens && across < rest_.width);
       }

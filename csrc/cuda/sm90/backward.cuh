@@ -19,9 +19,7 @@
 #include "cuda/sm90/planner.cuh"
 #include "cuda/sm90/query_accumulator.cuh"
 #include "cuda/sm90/wgmma.cuh"
-#include "cuda/tile/logits.cuh"
-#include "cuda/tile/statistics.cuh"
-#include "cuda/tile/visibility.cuh"
+#include "cuda/tile/gradients.cuh"
 
 namespace jaxflash::cuda::sm90 {
 
@@ -150,45 +148,6 @@ struct Backward {
     });
   }
 
-  // Turns `scores` into p after dropout and `cotangents` from dp into ds, with every option.
-  template <class Statistics, class Hide>
-  JAXFLASH_DEVICE static void differentiate(const BackwardParameters& parameters,
-                                            const Place& place, const LogitTerms& terms,
-                                            Statistics& statistics, Hide hide, Scores& scores,
-                                            Scores& cotangents) {
-    const Attention& attention = parameters.call.attention;
-    // The bias comes after the cap, so a launch for its gradient leaves the cap's slope out.
-    const bool for_bias = !kOwnsKeys && parameters.call.bias_gradient.data;
-
-    FragmentBits<kColumns> kept;
-    if (attention.dropout.seeds) {
-      kept = {};
-      const FragmentDropout<kSide> dropout(attention, place);
-      scores.each([&](float, int half, int slot) {
-        const bool keep = dropout.keeps(half, slot);
-        if (kValueGradient && keep) kept.set(half, slot);
-        if (kRowGradient) cotangents(half, slot) *= keep ? parameters.scalars.keep_factor : 0.0f;
-      });
-    }
-    if constexpr (kRowGradient) {
-      cotangents.each([&](float& x, int half, int slot) { x -= statistics.delta(half, slot); });
-    }
-    const auto on_cap = [&](float tanh, int half, int slot) {
-      if (kRowGradient && !for_bias) cotangents(half, slot) *= fmaf(-tanh, tanh, 1.0f);
-    };
-    const float factor = make_logits<Element, kSide>(attention.score, parameters.scalars, terms,
-                                                     place, scores, on_cap);
-    hide();
-    restore_probabilities(scores, factor, statistics);
-    if constexpr (kRowGradient) {
-      cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
-    }
-    if (for_bias) {
-      PairWindow<float, kSide, kColumns>(parameters.call.bias_gradient, place).add(cotangents);
-    }
-    if (kValueGradient && attention.dropout.seeds) kept.fill_others(scores, 0.0f);
-  }
-
   // Adds a step's ds^T k to the accumulator, calling `done_reading()` as early as it can.
   template <class DoneReading>
   JAXFLASH_DEVICE static void add_query_gradient(const BackwardCall& call, Shared& shared, int warp,
@@ -217,30 +176,6 @@ struct Backward {
     }
   }
 
-  // Each query's dot product with its unscaled gradient.
-  JAXFLASH_DEVICE static void write_scale_gradient(const BackwardCall& call, const Place& place,
-                                                   const Fragment<kHeadSize>& gradient) {
-    const Attention& attention = call.attention;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = place.row + row_in_warp(half);
-      const int width = row < attention.mask.queries.length(place.b) ? attention.query.width : 0;
-      const Element* query = attention.query.at<Element>(place.b, row, place.head) + lane_column();
-      float sum = 0;
-#pragma unroll
-      for (int slot = 0; slot < Fragment<kHeadSize>::kSlots; ++slot) {
-        if (slot_column(slot) < width) {
-          sum = fmaf(static_cast<float>(query[slot_column(slot)]), gradient(half, slot), sum);
-        }
-      }
-      sum = quad_sum(sum);
-      if (lane_column() == 0 && row < attention.shape.queries) {
-        const int64_t offset = attention.shape.row_offset(place.b, place.head, row);
-        static_cast<float*>(call.scale_gradient)[offset] = sum;
-      }
-    }
-  }
-
   JAXFLASH_DEVICE static void write_item(const BackwardParameters& parameters, Box& outbox,
                                          const Place& place,
                                          const Fragment<kHeadSize>& row_gradient,
@@ -262,7 +197,7 @@ struct Backward {
       }
     }
     if constexpr (kGeneral && !kOwnsKeys) {
-      if (call.scale_gradient) write_scale_gradient(call, place, row_gradient);
+      if (call.scale_gradient) write_scale_gradient<Element>(call, place, row_gradient);
     }
   }
 
@@ -329,7 +264,9 @@ struct Backward {
         const auto terms = LogitTerms::of<kSide>(attention, parameters.scalars, place);
         finish_products<0>(scores);
         if constexpr (kRowGradient) pin(cotangents);
-        differentiate(parameters, place, terms, statistics, hide, scores, cotangents);
+        differentiate<Element, kSide, kRowGradient, kValueGradient>(
+            parameters.call, parameters.scalars, place, terms, statistics, hide, scores,
+            cotangents);
         if (fused) shared.score_gradient_ring.acquire(step);
       } else {
         finish_products<kRowGradient>(scores);
@@ -441,15 +378,8 @@ Status launch_backward(const BackwardCall& call, const Prepared& prepared, int* 
   JAXFLASH_TRY(Schedule::make(attention, rows.tokens.count, Kernel::kRows,
                               Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
                               queue.device, counter, parameters.schedule));
-  JAXFLASH_TRY(launch(queue, backward_kernel<Config>, parameters.schedule.blocks(queue.device),
-                      Roles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared),
-                      parameters));
-  if constexpr (Kernel::kCanFuse) {
-    if (call.query_accumulator) {
-      return launch_finish<typename Kernel::Element, Kernel::kHeadSize>(call, queue);
-    }
-  }
-  return {};
+  return launch(queue, backward_kernel<Config>, parameters.schedule.blocks(queue.device),
+                Roles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters);
 }
 
 }  // namespace jaxflash::cuda::sm90

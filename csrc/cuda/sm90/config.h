@@ -1,22 +1,12 @@
 // Which Hopper kernels there are, and their tiles. docs/design.md gives the reasons.
 #pragma once
 
-#include <array>
+#include "cuda/families.h"
 
 namespace jaxflash::cuda::sm90 {
 
 // What a kernel computes: the output, or the gradients of these operands.
 enum class Pass { kForward, kKeysAndValues, kKeys, kValues, kQueries };
-
-// The head sizes that a kernel is compiled for. It serves smaller ones too, filled with zeros.
-struct Widths {
-  int head;
-  int value;
-};
-
-// A call takes the first that fits it.
-inline constexpr std::array<Widths, 5> kAllWidths{
-    {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}};
 
 // Whether a warpgroup's registers hold the key's and the value's gradients at once.
 constexpr bool can_pair(Widths widths) { return widths.head <= 128; }
@@ -44,7 +34,6 @@ constexpr Tiling tiling_of(Pass pass, Widths widths, bool general) {
   }
 }
 
-// "General" kernels take every score option, a mask array and dropout; plain ones take none.
 template <class ElementType, Widths kWidthsValue, bool kIsGeneral, Pass kPassValue>
 struct Config {
   using Element = ElementType;

@@ -7,10 +7,6 @@
 
 namespace jaxflash::cuda::sm90 {
 
-inline bool needs_general(const Attention& attention) {
-  return !attention.score.is_plain() || attention.mask.array.data || attention.dropout.seeds;
-}
-
 template <class Element, Widths kWidths, Pass kPass>
 Status launch_pass(const BackwardCall& call, const Prepared& prepared, int* counter,
                    const Queue& queue) {
@@ -36,37 +32,21 @@ template <class Element, int kHeadSize, int kValueSize>
 Status Family<Element, kHeadSize, kValueSize>::backward(const BackwardCall& call,
                                                         const Prepared& prepared,
                                                         const Queue& queue) {
-  constexpr Widths kWidths{kHeadSize, kValueSize};
+  static constexpr Widths kWidths{kHeadSize, kValueSize};
   int* counter = prepared.counters;
-  BackwardCall rest = call;
-  if (!can_pair(kWidths) || !call.key_gradient.data || !call.query_gradient.data ||
-      call.bias_gradient.data || call.scale_gradient || call.deterministic) {
-    rest.query_accumulator = nullptr;
-  }
-
-  if (call.key_gradient.data) {
+  const auto by_keys = [&](const BackwardCall& part) -> Status {
     if constexpr (can_pair(kWidths)) {
-      JAXFLASH_TRY(
-          (launch_pass<Element, kWidths, Pass::kKeysAndValues>(rest, prepared, counter++, queue)));
+      return launch_pass<Element, kWidths, Pass::kKeysAndValues>(part, prepared, counter++, queue);
     } else {
       JAXFLASH_TRY(
-          (launch_pass<Element, kWidths, Pass::kValues>(rest, prepared, counter++, queue)));
-      JAXFLASH_TRY((launch_pass<Element, kWidths, Pass::kKeys>(rest, prepared, counter++, queue)));
+          (launch_pass<Element, kWidths, Pass::kValues>(part, prepared, counter++, queue)));
+      return launch_pass<Element, kWidths, Pass::kKeys>(part, prepared, counter++, queue);
     }
-  }
-  if (rest.query_accumulator) return {};
-
-  // Under a softcap the bias's gradient is not the dot products', so it gets a launch of its own.
-  if (call.bias_gradient.data && call.attention.score.softcap != 0) {
-    BackwardCall bias_only = rest;
-    bias_only.query_gradient = {};
-    bias_only.scale_gradient = nullptr;
-    JAXFLASH_TRY(
-        (launch_pass<Element, kWidths, Pass::kQueries>(bias_only, prepared, counter++, queue)));
-    rest.bias_gradient = {};
-  }
-  if (!rest.query_gradient.data && !rest.bias_gradient.data && !rest.scale_gradient) return {};
-  return launch_pass<Element, kWidths, Pass::kQueries>(rest, prepared, counter, queue);
+  };
+  const auto by_queries = [&](const BackwardCall& part) {
+    return launch_pass<Element, kWidths, Pass::kQueries>(part, prepared, counter++, queue);
+  };
+  return run_backward(call, queue, can_pair(kWidths), by_keys, by_queries);
 }
 
 }  // namespace jaxflash::cuda::sm90

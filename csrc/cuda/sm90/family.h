@@ -1,9 +1,6 @@
 // The kernels for one element type and one pair of widths. Each file in instances/ compiles some.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/sm90.h"
 

@@ -135,22 +135,11 @@ struct Forward {
   JAXFLASH_DEVICE static void write_item(const ForwardParameters& parameters, Box& outbox,
                                          const Place& place, const OnlineSoftmax& softmax,
                                          float factor, const Fragment<kValueSize>& output) {
-    const Shape& shape = parameters.call.attention.shape;
-    const float sink =
-        per_head(parameters.call.attention.score.sinks, shape, place.b, place.head, -INFINITY);
-    const FinishedRow<float> rows[] = {softmax.finish(0, factor, sink),
-                                       softmax.finish(1, factor, sink)};
-    const int half = lane_index() % 4;
-    const int row = place.row + row_in_warp(half);
-    if (half < 2 && row < shape.queries) {
-      static_cast<float*>(parameters.call.lse)[shape.row_offset(place.b, place.head, row)] =
-          half == 0 ? rows[0].lse : rows[1].lse;
-    }
-    const float keep_factor = kGeneral ? parameters.scalars.keep_factor : 1.0f;
+    float factors[2];
+    softmax.finish(parameters.call, place, factor, kGeneral ? parameters.scalars.keep_factor : 1.0f,
+                   factors);
     outbox.drain();
-    send_rows<Element>(outbox, output,
-                       {rows[0].output_factor * keep_factor, rows[1].output_factor * keep_factor},
-                       parameters.output, place.b, place.head, place.row);
+    send_rows<Element>(outbox, output, factors, parameters.output, place.b, place.head, place.row);
   }
 
   JAXFLASH_DEVICE static void consume(const ForwardParameters& parameters, Shared& shared,

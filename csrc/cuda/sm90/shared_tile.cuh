@@ -4,13 +4,10 @@
 
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tensor_map.h"
+#include "cuda/tile/copy.cuh"
 #include "cuda/tile/fragment.cuh"
 
 namespace jaxflash::cuda::sm90 {
-
-JAXFLASH_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // A tile's first token in global memory.
 struct TileSource {
@@ -77,11 +74,8 @@ struct alignas(1024) SharedTile {
         shared_address(this) + (first_row + lane % 16) * kRowBytes + (lane / 16 ^ line) * 16;
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
-      const uint32_t* words = fragment.registers + column / 4;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       (start ^ column % kPanelWidth * 2) + column / kPanelWidth * kPanelBytes),
-                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                   : "memory");
+      store_matrices((start ^ column % kPanelWidth * 2) + column / kPanelWidth * kPanelBytes,
+                     fragment.registers + column / 4);
     }
   }
 

@@ -63,6 +63,16 @@ struct PackedFragment {
       registers[i] = pack<Element>(source.registers[2 * i], source.registers[2 * i + 1]);
     }
   }
+
+  // Zeroes each element but those where `keeps(half, slot)`.
+  template <class Keeps>
+  JAXFLASH_DEVICE void keep_only(Keeps keeps) {
+#pragma unroll
+    for (int i = 0; i < kRegisters; ++i) {
+      if (!keeps(i % 2, i / 2 * 2)) registers[i] &= 0xFFFF0000u;
+      if (!keeps(i % 2, i / 2 * 2 + 1)) registers[i] &= 0x0000FFFFu;
+    }
+  }
 };
 
 // Where a warp's fragment of scores lies. Rows are queries or keys, as the kernel's `Side` says.
@@ -107,9 +117,10 @@ JAXFLASH_DEVICE void quad_transpose(uint32_t (&words)[4]) {
 // columns past the array's are dropped; its width is a multiple of 8.
 template <class Element, int kColumns>
 JAXFLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, const float (&factors)[2],
-                                const TokenArray& array, int b, int head, int first_row) {
+                                const TokenArray& array, int b, int head, int first_row,
+                                int first_column = 0) {
   static_assert(kColumns % 32 == 0);
-  const int column = 4 * lane_column();
+  const int column = first_column + 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);

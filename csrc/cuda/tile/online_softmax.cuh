@@ -8,6 +8,7 @@
 // alone. So no bit of a result depends on other queries, or on keys that its own does not see.
 #pragma once
 
+#include "core/call.h"
 #include "core/softmax.h"
 #include "cuda/tile/fragment.cuh"
 
@@ -83,9 +84,24 @@ class OnlineSoftmax {
     settled_ = !__any_sync(kAllLanes, unsettled || follows_);
   }
 
-  JAXFLASH_DEVICE FinishedRow<float> finish(int half, float factor, float sink) const {
-    return finish_row<float, FastMath>(__fmul_rn(origins_[half], factor), quad_sum(sums_[half]),
-                                       sink);
+  // Writes the rows' lse, and gives what their weighted sums must be multiplied by.
+  JAXFLASH_DEVICE void finish(const ForwardCall& call, const Place& place, float factor,
+                              float keep_factor, float (&output_factors)[2]) const {
+    const Shape& shape = call.attention.shape;
+    const float sink = per_head(call.attention.score.sinks, shape, place.b, place.head, -INFINITY);
+    const auto finished = [&](int half) {
+      return finish_row<float, FastMath>(__fmul_rn(origins_[half], factor), quad_sum(sums_[half]),
+                                         sink);
+    };
+    const FinishedRow<float> rows[] = {finished(0), finished(1)};
+    const int half = lane_index() % 4;
+    const int row = place.row + row_in_warp(half);
+    if (half < 2 && row < shape.queries) {
+      static_cast<float*>(call.lse)[shape.row_offset(place.b, place.head, row)] =
+          half == 0 ? rows[0].lse : rows[1].lse;
+    }
+    output_factors[0] = rows[0].output_factor * keep_factor;
+    output_factors[1] = rows[1].output_factor * keep_factor;
   }
 
  private:

@@ -39,7 +39,7 @@ class PairWindow {
       visit(pair.elements[0], half, slot);
       visit(pair.elements[1], half, slot + 1);
     };
-    if constexpr (kRowsAreQueries && sizeof(Element) == 2) {
+    if constexpr (kRowsAreQueries && sizeof(Element) == 2 && kColumns >= 32) {
       if (in_pieces_) {
         each_pair<kColumns / 32 * 8>(read_pair);
         return read_pieces(visit);

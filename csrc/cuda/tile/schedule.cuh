@@ -1,4 +1,4 @@
-// The order in which a persistent grid's blocks take their items.
+// The order in which blocks take their items.
 //
 // An "item" is a tile of rows of one head, whose results one block owns.
 #pragma once
@@ -7,7 +7,7 @@
 #include "cuda/runtime.h"
 #include "cuda/tile/fragment.cuh"
 
-namespace jaxflash::cuda::sm90 {
+namespace jaxflash::cuda {
 
 // Heads come in sections, few enough that the tiles they stream stay in L2.
 // Within a section the longest items under a causal mask come first, so the grid ends together.
@@ -17,7 +17,7 @@ struct Schedule {
   int heads;          // a batch entry
   int query_heads;    // that one item sums over
   int section_heads;  // counted across the batch
-  int* counter;       // zero at the start
+  int* counter;       // for a persistent grid: zero at the start
 
   static Status make(const Attention& attention, int rows, int tile_rows, int heads,
                      const Device& device, int* counter, Schedule& schedule) {
@@ -40,8 +40,6 @@ struct Schedule {
     return {};
   }
 
-  int blocks(const Device& device) const { return smaller(items, device.multiprocessors); }
-
   // Counts from the end, so that the one section that may be short comes first.
   template <Side kSide, int kRows>
   JAXFLASH_DEVICE Place locate(int item) const {
@@ -55,9 +53,11 @@ struct Schedule {
             (kSide == Side::kQueries ? rank : tiles - 1 - rank) * kRows, 0};
   }
 
+  // A persistent grid's size, and its blocks' items after the first.
+  int blocks(const Device& device) const { return smaller(items, device.multiprocessors); }
   JAXFLASH_DEVICE int take_next() const {
     return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0) + gridDim.x;
   }
 };
 
-}  // namespace jaxflash::cuda::sm90
+}  // namespace jaxflash::cuda

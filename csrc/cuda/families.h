@@ -1,0 +1,76 @@
+// How a call in a 16-bit type is shared out among the tensor-core kernels, on any GPU.
+//
+// A "family" is the kernels for one element type and one pair of widths.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <array>
+
+#include "core/call.h"
+#include "cuda/runtime.h"
+
+namespace jaxflash::cuda {
+
+// The head sizes that a kernel is compiled for. It serves smaller ones too, filled with zeros.
+struct Widths {
+  int head;
+  int value;
+};
+
+// A call takes the first that fits it.
+inline constexpr std::array<Widths, 5> kAllWidths{
+    {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}};
+
+// Calls `run(family)` with the narrowest family that fits.
+template <template <class, int, int> class Family, size_t kIndex = 0, class Run>
+Status with_family(const Attention& attention, Run run) {
+  const Shape& shape = attention.shape;
+  if constexpr (kIndex == kAllWidths.size()) {
+    return unsupported("no kernel takes head sizes ", shape.head_size, " and ", shape.value_size);
+  } else {
+    constexpr Widths kWidths = kAllWidths[kIndex];
+    if (shape.head_size > kWidths.head || shape.value_size > kWidths.value) {
+      return with_family<Family, kIndex + 1>(attention, run);
+    }
+    if (attention.dtype == DType::kFloat16) {
+      return run(Family<__half, kWidths.head, kWidths.value>{});
+    }
+    return run(Family<__nv_bfloat16, kWidths.head, kWidths.value>{});
+  }
+}
+
+// "General" kernels take every score option, a mask array and dropout; plain ones take none.
+inline bool needs_general(const Attention& attention) {
+  return !attention.score.is_plain() || attention.mask.array.data || attention.dropout.seeds;
+}
+
+// Scales and rounds the query accumulator into the query's gradient.
+Status finish_query_gradient(const BackwardCall& call, const Queue& queue);
+
+// Splits a backward call. `by_keys(call)` computes the key's and the value's gradients, and adds to
+// the query accumulator if it is left one. `by_queries(call)` computes the others.
+template <class ByKeys, class ByQueries>
+Status run_backward(BackwardCall call, const Queue& queue, bool can_fuse, ByKeys by_keys,
+                    ByQueries by_queries) {
+  if (!can_fuse || !call.key_gradient.data || !call.query_gradient.data ||
+      call.bias_gradient.data || call.scale_gradient || call.deterministic) {
+    call.query_accumulator = nullptr;
+  }
+  if (call.key_gradient.data) JAXFLASH_TRY(by_keys(call));
+  if (call.query_accumulator) return finish_query_gradient(call, queue);
+
+  // Under a softcap the bias's gradient is not the dot products', so it gets a launch of its own.
+  if (call.bias_gradient.data && call.attention.score.softcap != 0) {
+    BackwardCall bias_only = call;
+    bias_only.query_gradient = {};
+    bias_only.scale_gradient = nullptr;
+    JAXFLASH_TRY(by_queries(bias_only));
+    call.bias_gradient = {};
+  }
+  if (!call.query_gradient.data && !call.bias_gradient.data && !call.scale_gradient) return {};
+  return by_queries(call);
+}
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,78 @@
+// Which of a family's kernels a call needs, and their launch.
+#pragma once
+
+#include "cuda/sm80/backward.cuh"
+#include "cuda/sm80/family.h"
+#include "cuda/sm80/forward.cuh"
+
+namespace jaxflash::cuda::sm80 {
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads)
+    kernel(const __grid_constant__ typename Kernel::Parameters parameters) {
+  Kernel::run(parameters, shared_storage<typename Kernel::Shared>());
+}
+
+// One block for each tile of rows of each of `heads`.
+template <class Kernel, int kBytes>
+Status launch_kernel(typename Kernel::Parameters parameters, int heads, const Queue& queue) {
+  static_assert(sizeof(typename Kernel::Shared) <= kBytes);
+  const Attention& attention = parameters.call.attention;
+  JAXFLASH_TRY(Schedule::make(attention, attention.mask.tokens<Kernel::kSide>().count,
+                              Kernel::kRows, heads, queue.device, nullptr, parameters.schedule));
+  return launch(queue, kernel<Kernel>, parameters.schedule.items, Kernel::kThreads,
+                sizeof(typename Kernel::Shared), parameters);
+}
+
+template <template <class> class Kernel, class Element, Widths kWidths, Pass kPass, bool kGeneral,
+          bool kLarge>
+inline constexpr auto
+    kLauncher =
+        launch_kernel <
+        Kernel<Config<Element, kWidths, kGeneral, tiling_of(kPass, kWidths, kGeneral, kLarge)>>,
+    kLarge ? kLargeBytes : kSmallBytes > ;
+
+template <template <class> class Kernel, class Element, Widths kWidths, Pass kPass,
+          class Parameters>
+Status launch_pass(const Parameters& parameters, int heads, bool general, const Queue& queue) {
+  constexpr decltype(kLauncher<Kernel, Element, kWidths, kPass, false, false>) kLaunchers[2][2] = {
+      {kLauncher<Kernel, Element, kWidths, kPass, false, false>,
+       kLauncher<Kernel, Element, kWidths, kPass, false, true>},
+      {kLauncher<Kernel, Element, kWidths, kPass, true, false>,
+       kLauncher<Kernel, Element, kWidths, kPass, true, true>}};
+  return kLaunchers[general][queue.device.shared_bytes >= kLargeBytes](parameters, heads, queue);
+}
+
+template <class Element, int kHeadSize, int kValueSize>
+Status Family<Element, kHeadSize, kValueSize>::forward(const ForwardCall& call,
+                                                       const Prepared& prepared,
+                                                       const Queue& queue) {
+  const Attention& attention = call.attention;
+  return launch_pass<Forward, Element, Widths{kHeadSize, kValueSize}, Pass::kForward>(
+      ForwardParameters{call, Scalars::of(attention), prepared.plan}, attention.shape.heads,
+      needs_general(attention), queue);
+}
+
+template <class Element, int kHeadSize, int kValueSize>
+Status Family<Element, kHeadSize, kValueSize>::backward(const BackwardCall& call,
+                                                        const Prepared& prepared,
+                                                        const Queue& queue) {
+  static constexpr Widths kWidths{kHeadSize, kValueSize};
+  const Attention& attention = call.attention;
+  const auto parameters = [&](const BackwardCall& part) {
+    return BackwardParameters{
+        part, Scalars::of(attention), prepared.plan, {}, static_cast<const float*>(prepared.delta)};
+  };
+  const auto by_keys = [&](const BackwardCall& part) {
+    return launch_pass<BackwardByKeys, Element, kWidths, Pass::kKeys>(
+        parameters(part), part.key_gradient.heads, needs_general(attention), queue);
+  };
+  const auto by_queries = [&](const BackwardCall& part) {
+    return launch_pass<BackwardByQueries, Element, kWidths, Pass::kQueries>(
+        parameters(part), attention.shape.heads, needs_general(attention) || part.scale_gradient,
+        queue);
+  };
+  return run_backward(call, queue, true, by_keys, by_queries);
+}
+
+}  // namespace jaxflash::cuda::sm80

@@ -1,0 +1,17 @@
+#include "cuda/sm80/sm80.h"
+
+#include "cuda/sm80/family.h"
+
+namespace jaxflash::cuda::sm80 {
+
+Status forward(const ForwardCall& call, const Prepared& prepared, const Queue& queue) {
+  return with_family<Family>(call.attention,
+                             [&](auto family) { return family.forward(call, prepared, queue); });
+}
+
+Status backward(const BackwardCall& call, const Prepared& prepared, const Queue& queue) {
+  return with_family<Family>(call.attention,
+                             [&](auto family) { return family.backward(call, prepared, queue); });
+}
+
+}  // namespace jaxflash::cuda::sm80

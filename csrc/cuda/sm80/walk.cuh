@@ -1,0 +1,101 @@
+// The steps of a block's one item. Every warp works them out for itself, 32 tiles at a time.
+#pragma once
+
+#include "cuda/tile/schedule.cuh"
+#include "cuda/tile/steps.cuh"
+
+namespace jaxflash::cuda::sm80 {
+
+// The same place, for code that seldom runs. The compiler would otherwise work out that code's
+// addresses before the loop, and keep them in registers that the products need.
+JAXFLASH_DEVICE Place afresh(Place place) {
+  asm volatile("" : "+r"(place.b), "+r"(place.row), "+r"(place.column));
+  return place;
+}
+
+template <Side kSide, int kRows, int kColumns, bool kGeneral>
+class Walk {
+ public:
+  JAXFLASH_DEVICE Walk(const Mask& mask, const Plan& plan, const Schedule& schedule)
+      : mask_(mask),
+        plan_(plan),
+        schedule_(schedule),
+        item_(schedule.locate<kSide, kRows>(blockIdx.x)) {}
+
+  JAXFLASH_DEVICE const Place& item() const { return item_; }
+
+  // After the last one, a step with `kStop`. None has `kFirst` or `kLast`.
+  JAXFLASH_DEVICE Step next() {
+    while (waiting_ == 0) {
+      if (index_ == 0 && ++head_ == (kSide == Side::kKeys ? schedule_.query_heads : 1)) {
+        return {item_, Step::kStop};
+      }
+      classify_more();
+    }
+    const unsigned found = __shfl_sync(kAllLanes, own_, __ffs(waiting_) - 1);
+    waiting_ &= waiting_ - 1;
+    return {tile(found / kFlagValues * kWarpRows), static_cast<int>(found % kFlagValues)};
+  }
+
+ private:
+  using Tiles = ItemTiles<kSide, kRows, kColumns, kGeneral>;
+  static constexpr unsigned kFlagValues = Step::kStop;
+
+  JAXFLASH_DEVICE Place tile(int column) const {
+    return {item_.b, item_.head + (kSide == Side::kKeys ? head_ : 0), item_.row, column};
+  }
+
+  JAXFLASH_DEVICE void classify_more() {
+    const Reach reach = Tiles::reach_of(mask_, plan_, afresh(item_));
+    const Tiles tiles(reach);
+    const int index = index_ + lane_index();
+    const int column = tiles.column_of(index);
+    const int flags = index < tiles.count()
+                          ? Tiles::classify(mask_, plan_, reach, afresh(tile(column)))
+                          : Step::kStop;
+    own_ = column / kWarpRows * kFlagValues + flags;
+    waiting_ = __ballot_sync(kAllLanes, flags != Step::kStop);
+    index_ = index_ + kWarpSize < tiles.count() ? index_ + kWarpSize : 0;
+  }
+
+  const Mask& mask_;
+  const Plan& plan_;
+  const Schedule& schedule_;
+  Place item_;
+  int head_ = -1;         // among those that the item sums over
+  int index_ = 0;         // of the first tile that is still to be classified, or 0 after the last
+  unsigned waiting_ = 0;  // the lanes whose tiles are still to be visited
+  unsigned own_ = 0;      // this lane's tile: its column and flags
+};
+
+// For a block that owns queries: starts loading a step's keys or values, unless the walk has ended.
+template <int kThreads>
+class KeyLoader {
+ public:
+  JAXFLASH_DEVICE KeyLoader(const Attention& attention, const Place& item)
+      : head_(attention.shape.key_head_of(item.head)),
+        length_(attention.mask.keys.length(item.b)) {}
+
+  template <class Tile>
+  JAXFLASH_DEVICE void operator()(Tile& tile, const TokenArray& array, const Step& step) const {
+    if (step.flags & Step::kStop) return;
+    tile.template start_loading<kThreads>(array, length_, step.place.b, head_, step.place.column);
+  }
+
+ private:
+  int head_;
+  int length_;
+};
+
+// Hides what a band of queries does not see in a step.
+template <bool kGeneral, int kColumns>
+JAXFLASH_DEVICE void hide(const Mask& mask, const Plan& plan, Place place, int flags,
+                          Fragment<kColumns>& scores) {
+  if (!(flags & Step::kPartial)) return;
+  place = afresh(place);
+  const WarpSpans spans = WarpSpans::of<Side::kQueries>(mask, plan, place);
+  visible_in<Side::kQueries, kColumns, kGeneral>(mask, spans, place, flags)
+      .fill_others(scores, -INFINITY);
+}
+
+}  // namespace jaxflash::cuda::sm80

@@ -1,0 +1,48 @@
+// Filling shared memory from a block's own threads.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxflash::cuda {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// `threadIdx.x`, read afresh. The compiler would otherwise work out every copy's addresses
+// before the loop over tiles, and leave the products too few registers.
+template <int kThreads>
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < kThreads);
+  return index;
+}
+
+// Starts a copy from global memory. If not `is_inside`, it reads nothing and writes zeros. L2 is
+// asked for the bytes around too, which the next copies want.
+template <int kBytes>
+__device__ __forceinline__ void start_copy(uint32_t address, const void* from, bool is_inside) {
+  const int bytes = is_inside ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
+                 "n"(kBytes), "r"(bytes)
+                 : "memory");
+  }
+}
+
+// Waits for this thread's copies.
+__device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// From Hopper on: a warp writes four 8 by 8 matrices, with each lane giving the address of one row.
+__device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+}  // namespace jaxflash::cuda

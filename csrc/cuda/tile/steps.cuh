@@ -1,0 +1,109 @@
+// Which tiles of columns an item sees. A "step" is one of them.
+#pragma once
+
+#include "cuda/tile/plan.cuh"
+#include "cuda/tile/visibility.cuh"
+
+namespace jaxflash::cuda {
+
+struct Step {
+  enum Flag : int {
+    kFirst = 1,            // of its item
+    kLast = 2,             // of its item
+    kPartial = 4,          // some elements may be hidden
+    kCompareSegments = 8,  // some of them by segment ids that are not in runs
+    kReadMask = 16,        // some of them by the mask array
+    kStop = 32,            // no step: the block has no more work
+  };
+
+  Place place;  // of the whole tile
+  int flags;
+};
+
+// The columns that an item's rows see, before the mask array.
+struct Reach {
+  Interval any;  // of some row
+  Interval all;  // of every row, but for holes
+  bool has_holes;
+};
+
+template <Side kSide, int kRows, int kColumns, bool kGeneral>
+class ItemTiles {
+ public:
+  // Tiles start where the item's columns do, on a boundary of the query accumulator's runs.
+  JAXFLASH_DEVICE explicit ItemTiles(const Reach& reach)
+      : start_(reach.any.begin / kWarpRows * kWarpRows),
+        count_(ceil_div(reach.any.end - start_, kColumns)) {}
+
+  JAXFLASH_DEVICE int count() const { return count_; }
+
+  JAXFLASH_DEVICE int column_of(int index) const {
+    // Queries take their latest keys first: those often score highest, which settles the softmax.
+    if (kSide == Side::kQueries) index = (index == 0 ? count_ : index) - 1;
+    return start_ + index * kColumns;
+  }
+
+  struct Rectangle {
+    Interval queries;
+    Interval keys;
+  };
+
+  JAXFLASH_DEVICE static Rectangle rectangle_of(const Place& tile) {
+    const Interval rows{tile.row, tile.row + kRows};
+    const Interval columns{tile.column, tile.column + kColumns};
+    return kSide == Side::kQueries ? Rectangle{rows, columns} : Rectangle{columns, rows};
+  }
+
+  JAXFLASH_DEVICE static Reach reach_of(const Mask& mask, const Plan& plan, const Place& place) {
+    Interval any{INT32_MAX, 0};
+    Interval all{0, INT32_MAX};
+    bool has_holes = false;
+#pragma unroll 1
+    for (int row = lane_index(); row < kRows; row += kWarpSize) {
+      const RowSpan span = plan.span<kSide>(mask, place.b, place.row + row);
+      // Queries past the array's end are never written, so they need no masking.
+      if (kSide == Side::kQueries && place.row + row >= mask.queries.count) break;
+      any = hull(span.columns, any);
+      all = intersection(all, span.columns);
+      has_holes |= span.has_holes;
+    }
+    return {{__reduce_min_sync(kAllLanes, any.begin), __reduce_max_sync(kAllLanes, any.end)},
+            {__reduce_max_sync(kAllLanes, all.begin), __reduce_min_sync(kAllLanes, all.end)},
+            __any_sync(kAllLanes, has_holes) != 0};
+  }
+
+  // A tile's flags, or kStop if nothing in it is visible.
+  JAXFLASH_DEVICE static int classify(const Mask& mask, const Plan& plan, const Reach& reach,
+                                      const Place& tile) {
+    const auto [queries, keys] = rectangle_of(tile);
+    int flags = reach.all.covers(kSide == Side::kQueries ? keys : queries) ? 0 : Step::kPartial;
+    if (reach.has_holes) {
+      const int coverage = plan.segment_coverage(mask, tile.b, queries, keys);
+      if (!(coverage & kSomeVisible)) return Step::kStop;
+      if (coverage & kSomeHidden) flags |= Step::kPartial | Step::kCompareSegments;
+    }
+    if (kGeneral && mask.array.data) {
+      const int coverage = plan.coverage(mask.array, tile.b, tile.head, queries, keys);
+      if (!(coverage & kSomeVisible)) return Step::kStop;
+      if (coverage & kSomeHidden) flags |= Step::kPartial | Step::kReadMask;
+    }
+    return flags;
+  }
+
+ private:
+  int start_;
+  int count_;
+};
+
+// What a warp sees at `place`, in a partial step.
+template <Side kSide, int kColumns, bool kGeneral>
+JAXFLASH_DEVICE FragmentBits<kColumns> visible_in(const Mask& mask, WarpSpans spans,
+                                                  const Place& place, int flags) {
+  FragmentBits<kColumns> bits = spans.bits<kColumns>(place.column);
+  if (flags & Step::kCompareSegments) compare_segments<kSide>(mask, place, bits);
+  if (kGeneral && flags & Step::kReadMask) apply_mask_array<kSide>(mask.array, place, bits);
+  __syncwarp();
+  return bits;
+}
+
+}  // namespace jaxflash::cuda
