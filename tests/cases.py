@@ -4,6 +4,7 @@ check(backend, *tokens(np.float32, queries=65, keys=130), is_causal=True)
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,10 @@ TOKENS = ("query", "key", "value")
 DIFFERENTIABLE = (*TOKENS, "bias", "scale", "sinks", "alibi_slopes")
 DROPOUT_KEY = np.array([0, 7], np.uint32)  # in the legacy form, which needs no device
 
-# On a GPU, the 16-bit types have the Hopper kernels and the wider ones have kernels of their own.
-NATIVE_KERNELS = (("cpu", F32), ("sm90", BF16), ("sm90", F32))
+# The 16-bit types have Hopper's kernels and the portable ones. The wider types have one set, which
+# either name gives; "sm80" runs on every GPU.
+ON_GPU = ("sm90", "sm80")
+NATIVE_KERNELS = (("cpu", F32), ("sm90", BF16), ("sm80", BF16), ("sm80", F32))
 KERNELS = (*NATIVE_KERNELS, ("xla", F32))
 
 
@@ -31,7 +34,9 @@ def on(pairs):
 
 on_native_kernels = on(NATIVE_KERNELS)
 on_each_kernel = on(KERNELS)
-on_each_dtype = on([(backend, dtype) for backend in ("cpu", "sm90", "xla") for dtype in DTYPES])
+on_each_dtype = on(
+    [("sm90", BF16), ("sm90", F16), *itertools.product(("cpu", "sm80", "xla"), DTYPES)]
+)
 
 
 def normal(seed, shape, dtype=F32, deviation=1.0):

@@ -15,6 +15,7 @@ if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
 import functools
 import re
 
+import emulation
 import jax
 import pytest
 
@@ -22,7 +23,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-BACKENDS = ("cpu", "sm90", "xla")
+BACKENDS = ("cpu", "sm90", "sm80", "xla")
+ON_GPU = ("sm90", "sm80")
+EMULATED_ARCHITECTURE = pytest.StashKey()
 GPU_FAULT = r"illegal.(memory|address|instruction)|misaligned.address|launch.fail(ed|ure)"
 
 
@@ -38,6 +41,15 @@ def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulator", help="the library that scripts/emulate builds")
+
+
+def pytest_configure(config):
+    if config.option.emulator:
+        config.stash[EMULATED_ARCHITECTURE] = emulation.install(config.option.emulator)
+
+
 def pytest_generate_tests(metafunc):
     chosen = any("backend" in m.args[0] for m in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not chosen:
@@ -48,7 +60,7 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)  # before `-m` deselects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if backend_of(item) == "sm90":
+        if backend_of(item) in ON_GPU:
             item.add_marker(pytest.mark.gpu)
 
 
@@ -61,15 +73,20 @@ def pytest_runtest_logreport(report):
 
 
 @pytest.fixture(autouse=True)
-def device(request):
+def device(request, monkeypatch):
     """The test's default device."""
-    chosen = jax.devices("cpu")[0]
+    chosen, backend = jax.devices("cpu")[0], backend_of(request.node)
     if request.node.get_closest_marker("gpu"):
-        chosen = find_gpu()
-        if chosen is None:
-            pytest.skip("needs a GPU")
-        if backend_of(request.node) == "sm90" and chosen.compute_capability != "9.0":
+        architecture = request.config.stash.get(EMULATED_ARCHITECTURE, None)
+        if not architecture or not backend or request.node.get_closest_marker("hardware"):
+            chosen = find_gpu()
+            if chosen is None:
+                pytest.skip("needs a GPU")
+            architecture = int(chosen.compute_capability.replace(".", ""))
+        if backend == "sm90" and architecture != 90:
             pytest.skip("needs a Hopper GPU")
+    if request.node.get_closest_marker("small_tiles"):
+        monkeypatch.setenv("_JAXFLASH_SMALL_TILES", "1")
     with jax.default_device(chosen):
         yield chosen
 

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import report, run
 from benchmarks.cases import SUITES, Case
-from benchmarks.contenders import JAXFLASH, OURS
+from benchmarks.contenders import JAXFLASH, OURS, PEERS
 
 
 def shrink(case):
@@ -27,6 +27,11 @@ def test_flops_count_visible_pairs():
     assert Case("", is_causal=False).flops("forward") == 4 * 4 * 16 * 128 * 4096**2
     packed = Case("", batch=1, heads=1, length=5, documents=(3, 2))
     assert packed.flops("training") == 3.5 * 4 * 128 * (6 + 3)
+
+
+def test_the_portable_kernels_are_timed_beside_their_own_peer():
+    for case in SUITES["portable"]:
+        assert [peer.name for peer in PEERS if peer.takes(case, "gpu")] == ["FA2"]
 
 
 def test_every_feature_passes_its_check_and_is_reported(device, tmp_path):

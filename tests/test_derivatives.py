@@ -35,7 +35,7 @@ def assert_trees_close(actual, expected):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-11, strict=True)
 
 
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm80")
 def test_check_grads_in_float64(backend, x64):
     check_grads(causal(backend), small(F64), order=2)
 
@@ -45,7 +45,7 @@ def test_check_grads_in_float32(backend):
     check_grads(causal(backend), tuple(array / np.float32(4) for array in small(F32)), order=2)
 
 
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm80")
 def test_check_grads_with_every_option(backend, x64):
     def attention(query, key, value, bias, scale, sinks, alibi_slopes):
         return jaxflash.dot_product_attention(
@@ -123,7 +123,7 @@ def assert_same_as_dense(transform, backend, *arguments):
         assert_trees_close(actual, jax.jit(transform(dense))(*arguments))
 
 
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm80")
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_over_several_blocks_of_queries(backend, name, x64):
     arrays = small(F64, queries=300, keys=270)
@@ -132,7 +132,7 @@ def test_products_over_several_blocks_of_queries(backend, name, x64):
     assert_same_as_dense(transform, backend, arrays, directions)
 
 
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm80")
 @pytest.mark.parametrize("name", MATRICES)
 def test_matrices_of_derivatives(backend, name, x64):
     assert_same_as_dense(MATRICES[name], backend, *small(F64, queries=3, keys=4))
@@ -160,7 +160,7 @@ def test_second_order_through_scan_and_checkpoint(backend, x64):
     assert_same_as_dense(transform, backend, *small(F64))
 
 
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm80")
 def test_jvp_in_bfloat16_is_the_exact_one_rounded(backend):
     def tangent(*arrays):
         return np.asarray(jax.jvp(causal(backend), arrays, arrays)[1], F32)
@@ -171,7 +171,7 @@ def test_jvp_in_bfloat16_is_the_exact_one_rounded(backend):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm80")
 def test_long_sequences_hold_no_array_of_pairs(backend, name):
     arrays = (jax.ShapeDtypeStruct((1, LONG, 1, 64), F32),) * 3
     product = jax.jit(functools.partial(PRODUCTS[name], causal(backend)))
@@ -186,7 +186,7 @@ def test_plain_jax_trains_in_linear_memory(backend):
     assert gradient.lower(*arrays).compile().memory_analysis().temp_size_in_bytes < LONG * LONG // 2
 
 
-@pytest.mark.backends("cpu", "sm90")
+@pytest.mark.backends("cpu", "sm90", "sm80")
 def test_grad_is_one_call_of_each_pass(backend):
     gradient = jax.value_and_grad(lambda *x: causal(backend)(*x).sum(), (0, 1, 2))
     text = jax.jit(gradient).lower(*tokens(BF16)).compile().as_text()

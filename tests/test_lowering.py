@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct as Type
 from programs import lowered_text, native_calls
 
 import jaxflash
-from jaxflash import _backends, _library, _native
+from jaxflash import _gpus, _library, _native
 
 
 def gpu(capability, kind="Test GPU"):
@@ -24,7 +24,7 @@ def machine(monkeypatch):
     """Sets the GPUs that jaxflash finds, and those it was built for. At first there are none."""
 
     def set_up(gpus, built=()):
-        monkeypatch.setattr(_backends, "_local_gpus", lambda: gpus)
+        monkeypatch.setattr(_gpus, "local", lambda: gpus)
         monkeypatch.setattr(_library, "cuda_architectures", lambda: built)
 
     set_up([])
@@ -258,7 +258,9 @@ def test_platforms_without_kernels_get_plain_jax(platform):
     assert "dot_general" in found and "custom_call" not in found
 
 
-@pytest.mark.parametrize("implementation, platform", [("sm90", "cpu"), ("cpu", "cuda")])
+@pytest.mark.parametrize(
+    "implementation, platform", [("sm90", "cpu"), ("sm80", "cpu"), ("cpu", "cuda")]
+)
 def test_forced_implementation_on_the_wrong_platform(implementation, platform):
     with pytest.raises(ValueError, match=f'"{implementation}" needs .* runs on {platform}'):
         training_text(types(), platform=platform, implementation=implementation)
@@ -276,7 +278,8 @@ def test_head_size_beyond_the_gpu_kernels():
         ("9.0", (), BF16, "Run: JAXFLASH_CUDA_ARCHS=90 .*pip install"),
         ("9.0", (80,), F32, "Run: JAXFLASH_CUDA_ARCHS=80,90 "),
         ("8.0", (86,), F32, "Run: JAXFLASH_CUDA_ARCHS=86,80 "),
-        ("8.0", (80,), BF16, "bfloat16 needs compute capability 9.0.*float32"),
+        ("12.0", (80, 100), BF16, "Run: JAXFLASH_CUDA_ARCHS=80,100,120 "),
+        ("13.0", (), BF16, "Run: JAXFLASH_CUDA_ARCHS=120 "),
         ("7.5", (80,), F32, 'need 8.0 or later.*implementation="xla"'),
     ],
 )
@@ -290,11 +293,31 @@ def test_unfit_gpu_is_an_error_with_the_remedy(machine, capability, built, dtype
     assert native_calls(training_text(types(dtype=dtype), implementation="xla")) == []
 
 
-def test_float32_runs_on_ampere_unless_hopper_is_forced(machine):
-    machine([gpu("8.6")], (80,))
-    assert len(native_calls(training_text(types(dtype=F32)))) == 2
+@pytest.mark.parametrize("capability, built", [("8.6", 80), ("10.3", 100), ("13.0", 90)])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_other_gpus_run_unless_hopper_is_forced(machine, capability, built, dtype):
+    machine([gpu(capability)], (built,))
+    assert len(native_calls(training_text(types(dtype=dtype)))) == 2
     with pytest.raises(RuntimeError, match=r'"sm90" needs compute capability 9.0'):
-        training_text(types(dtype=F32), implementation="sm90")
+        training_text(types(dtype=dtype), implementation="sm90")
+
+
+@pytest.mark.parametrize(
+    "capability, implementation, architecture, is_fused",
+    [
+        ("9.0", None, 0, False),
+        ("9.0", "sm90", 90, False),
+        ("9.0", "sm80", 80, True),
+        ("8.0", None, 0, True),
+    ],
+)
+def test_portable_kernels_fuse_wide_heads(
+    machine, capability, implementation, architecture, is_fused
+):
+    machine([gpu(capability)], (80, 90))
+    text = training_text(types(size=256), implementation=implementation)
+    assert text.count(f"architecture = {architecture} :") == 2
+    assert ("query_accumulator" in native_calls(text)[1].results) == is_fused
 
 
 def test_an_old_gpu_beside_a_fit_one_is_no_obstacle(machine):
@@ -303,8 +326,9 @@ def test_an_old_gpu_beside_a_fit_one_is_no_obstacle(machine):
 
 
 def test_describe_backend(machine):
-    hopper = gpu("9.0", "H100")
-    machine([hopper], (90,))
+    hopper, ampere = gpu("9.0", "H100"), gpu("8.0", "A100")
+    machine([hopper, ampere], (80, 90))
+    assert jaxflash.describe_backend(BF16, ampere) == "sm80 (A100)"
     assert jaxflash.describe_backend(jnp.float16, hopper) == "sm90 (H100)"
     assert jaxflash.describe_backend(F32, hopper) == "cuda, float32 at full precision (H100)"
     assert re.fullmatch(r"cpu \(\w+\)", jaxflash.describe_backend())

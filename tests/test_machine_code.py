@@ -5,6 +5,8 @@ import pytest
 
 from jaxflash import _library
 
+SPILL_BUDGET = 64  # bytes for each thread
+
 START = ["HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4].tnspB, R24, gsb0"]
 WAIT = ["WARPGROUP.DEPBAR.LE gsb0, 0x0"]
 OTHER = ["HGMMA.64x16x16.F32.BF16 R48, gdesc[UR8], RZ, !UPT, gsb0"]
@@ -41,6 +43,12 @@ def listing(lines):
 def test_hazards_are_found_on_every_path(lines, expected):
     found = machine_code.hazards(machine_code.parse(listing(lines)))
     assert [instruction.address // 16 for instruction in found] == expected
+
+
+def test_kernels_spill_little(binary):
+    sizes = machine_code.stack_sizes(binary)
+    assert {architecture for architecture, _ in sizes} == set(_library.cuda_architectures())
+    assert {kernel: size for kernel, size in sizes.items() if size > SPILL_BUDGET} == {}
 
 
 def test_hopper_products_overlap_and_keep_their_registers(binary):

@@ -4,7 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import BF16, F16, F32, F64, assert_all_close, cotangents, expect, normal, prepare, tokens
+from cases import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    ON_GPU,
+    assert_all_close,
+    cotangents,
+    expect,
+    normal,
+    prepare,
+    tokens,
+)
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
@@ -19,7 +31,7 @@ def sides(dtype=F32, shape=(2, 6, 4, 5)):
 
 def test_two_halves_give_the_whole(backend):
     """Early queries see nothing of the second half, and the first three see nothing at all."""
-    query, key, value = tokens(BF16 if backend == "sm90" else F32, queries=40)
+    query, key, value = tokens(BF16 if backend in ON_GPU else F32, queries=40)
 
     def in_halves(query, key, value, return_residual):
         options = dict(is_causal=True, return_residual=return_residual, implementation=backend)

@@ -21,6 +21,7 @@ ATTRIBUTES = dict(
     bias_batch_repeat=np.int64(1),
     mask_batch_repeat=np.int64(1),
     deterministic=False,
+    architecture=np.int64(0),
 )
 SIZES = dict(B=2, T=5, S=7, N=4, K=2, H=8, V=16)
 
@@ -73,6 +74,7 @@ def attributes(**changes):
 
 
 BOTH_PASSES = {
+    "architecture is 86, expected 0, 80 or 90": attributes(architecture=np.int64(86)),
     "takes no operand named 'quarry'": operands(quarry=("B", F32)),
     "takes no operand named 'bias_gradient'": operands(bias_gradient=("BNTS", F32)),
     "takes no result named 'bias'": results(bias=("BNTS", F32)),

@@ -27,7 +27,7 @@ from programs import collectives, kernel_kinds, make_mesh, run_python
 
 import jaxflash
 
-pytestmark = pytest.mark.backends("cpu", "sm90")
+pytestmark = pytest.mark.backends("cpu", "sm90", "sm80")
 TRAINING = ["forward", "backward"]
 
 
@@ -362,8 +362,10 @@ def count_cache_hits(platform, directory):
     return [events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")]
 
 
+@pytest.mark.hardware
+@pytest.mark.backends("cpu", "sm80")
 def test_persistent_cache(backend, tmp_path):
-    platform = "cuda" if backend == "sm90" else "cpu"
+    platform = "cpu" if backend == "cpu" else "cuda"
     code = "import conftest, test_transformations as tests\n"
     code += f"print(*tests.count_cache_hits({platform!r}, {str(tmp_path)!r}))"
     first, second = (list(map(int, run_python(code).split()[-2:])) for _ in range(2))
@@ -371,8 +373,8 @@ def test_persistent_cache(backend, tmp_path):
     assert second == [first[1], 0]
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("sm90")
+@pytest.mark.hardware
+@pytest.mark.backends("sm90", "sm80")
 def test_plain_training_launches_nothing_but_the_two_calls(backend):
     arrays = problem(queries=256, keys=256, key_heads=4)
     text = jax.jit(with_gradients(causal(backend))).lower(*arrays).compile().as_text()
@@ -380,8 +382,8 @@ def test_plain_training_launches_nothing_but_the_two_calls(backend):
     assert re.findall(r" (fusion|copy|custom-call)\(", text) == ["custom-call"] * 2, text
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("sm90")
+@pytest.mark.hardware
+@pytest.mark.backends("sm90", "sm80")
 def test_cuda_graph_replays_on_new_buffers(backend, tmp_path):
     arrays = problem(queries=256, keys=256, key_heads=4)
     options = dict(

@@ -8,6 +8,7 @@ from cases import (
     F16,
     F32,
     KERNELS,
+    ON_GPU,
     check,
     cotangents,
     gradients_of,
@@ -20,7 +21,7 @@ from cases import (
 )
 from options import options_for
 
-on_each_range = on([*KERNELS, ("cpu", F16), ("sm90", F16), ("cpu", BF16)])
+on_each_range = on([*KERNELS, ("cpu", F16), ("sm90", F16), ("sm80", F16), ("cpu", BF16)])
 
 
 @on_each_kernel
@@ -51,7 +52,7 @@ def test_padding_is_inert(backend, dtype, name, filling):
     wrt = gradients_of(options)
     options.update(cotangent=cotangent, lse_cotangent=lse_cotangent)
     check(backend, query, key, value, wrt=wrt, **options)
-    if backend == "sm90":  # where other kernels then run
+    if backend in ON_GPU:  # where other kernels then run
         check(backend, query, key, value, deterministic_backward=True, **options)
 
 

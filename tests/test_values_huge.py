@@ -31,39 +31,42 @@ def problems():
     yield "2^31 elements of mask and bias", 33_000, few(BF16, queries=256, heads=1, size=8), options
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def extremes(batch, arrays):
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def extremes(backend, batch, arrays):
     """The least and the greatest among the copies of each element of the results."""
     arrays = {name: jnp.tile(x, (batch // DISTINCT, 1, 1, 1)) for name, x in arrays.items()}
     inputs, cotangent = [arrays.pop(name) for name in TOKENS], arrays.pop("cotangent")
-    attend = functools.partial(jaxflash.dot_product_attention, return_residual=True, **arrays)
+    attend = functools.partial(
+        jaxflash.dot_product_attention, implementation=backend, return_residual=True, **arrays
+    )
     output, pullback, lse = jax.vjp(attend, *inputs, has_aux=True)
     results = dict(zip(TOKENS, pullback(cotangent), strict=True), output=output, lse=lse)
     copies = {name: x.reshape(-1, DISTINCT, *x.shape[1:]) for name, x in results.items()}
     return [{name: extreme(x, 0) for name, x in copies.items()} for extreme in (jnp.min, jnp.max)]
 
 
-def find_failures():
+def find_failures(backend):
     failures = []
     for name, batch, inputs, options in problems():
         arrays = dict(zip(TOKENS, inputs, strict=True), **options)
         arrays["cotangent"] = cotangents(inputs[0], inputs[2])[0]
         try:
             expected = expect(**arrays)
-            for actual in jax.device_get(extremes(batch, arrays)):
+            for actual in jax.device_get(extremes(backend, batch, arrays)):
                 assert_all_close(actual, expected)
         except (AssertionError, jax.errors.JaxRuntimeError) as failure:
-            failures.append(f"{name}: {failure}")
+            failures.append(f"{backend}, {name}: {failure}")
     return failures
 
 
-@pytest.mark.backends("sm90")
-def test_large_offsets(backend, device, monkeypatch):
+@pytest.mark.gpu
+def test_large_offsets(device, monkeypatch):
     """One by one, in a process that gives its memory back, since other tests share the GPU."""
     if (device.memory_stats() or {}).get("bytes_limit", np.inf) < NEEDED_BYTES:
         pytest.skip("needs 50 GiB of GPU memory")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # which would copy the buffers
+    backends = ["sm80", "sm90"] if device.compute_capability == "9.0" else ["sm80"]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        failures = pool.submit(find_failures).result()
+        failures = [failure for found in pool.map(find_failures, backends) for failure in found]
     assert not failures, "\n".join(failures)

@@ -98,6 +98,7 @@ def test_float32_bias_on_bfloat16_tokens(backend):
     check(backend, *inputs, wrt=(*TOKENS, "bias"), bias=normal(6, (1, 4, 128, 128), F32))
 
 
+@pytest.mark.heavy
 @on_native_kernels
 @pytest.mark.parametrize(
     "name", ["full", "causal", "window_past", "segments", "segments_returning", "mask_triangle"]

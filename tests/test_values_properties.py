@@ -13,6 +13,7 @@ from cases import (
     DTYPES,
     F32,
     F64,
+    ON_GPU,
     check,
     coin,
     cotangents,
@@ -27,7 +28,7 @@ from cases import (
 from comparison import assert_close
 from hypothesis import strategies as st
 
-EXAMPLES = {"cpu": 25, "sm90": 25, "xla": 6}  # Each one is a compilation.
+EXAMPLES = {"cpu": 25, "sm90": 25, "sm80": 25, "xla": 6}  # Each one is a compilation.
 
 
 @pytest.fixture
@@ -146,7 +147,7 @@ ALL_OPTIONS = (
 
 def draw_dtype(draw, backend, dtype):
     """Any of those that the same kernels serve."""
-    choices = DTYPES if backend != "sm90" else DTYPES[:2] if dtype == BF16 else DTYPES[2:]
+    choices = DTYPES if backend not in ON_GPU else DTYPES[:2] if dtype == BF16 else DTYPES[2:]
     return draw("dtype", st.sampled_from(choices))
 
 
@@ -163,7 +164,7 @@ def test_shapes(backend, dtype, explore):
 def test_combinations_of_options(backend, dtype, explore):
     @explore
     def _(draw):
-        widest = 256 if backend == "sm90" else 48  # Only the GPU's tiles depend on the head size.
+        widest = 256 if backend in ON_GPU else 48  # Only the GPU's tiles depend on the head size.
         inputs = draw_tokens(draw, draw_dtype(draw, backend, dtype), longest=250, widest=widest)
         options = draw_options(draw, *inputs[:2], ALL_OPTIONS)
         wrt = [name for name in gradients_of(options) if draw(f"wants {name}", between(0, 3)) < 3]
@@ -178,7 +179,7 @@ def test_calls_that_jax_nn_accepts(backend, dtype, explore):
     def _(draw):
         inputs = draw_tokens(draw, dtype, longest=150, widest=48, same_sizes=True)
         options = draw_options(draw, *inputs[:2], JAX_NN_OPTIONS)
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.devices("cpu")[0]), jax.numpy_dtype_promotion("standard"):
             call = functools.partial(jax.nn.dot_product_attention, **options)
             call = jax.jit(call, compiler_options=quick_compilation(inputs[0]))
             theirs = np.asarray(call(*(array.astype(F32) for array in inputs)), F64)

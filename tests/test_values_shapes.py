@@ -37,6 +37,7 @@ def test_ragged_tiles(backend, dtype, is_causal):
     check(backend, *tokens(dtype, batch=1, queries=192, heads=8, size=16), is_causal=is_causal)
 
 
+@pytest.mark.heavy
 @on_each_kernel
 def test_long_ragged_tiles(backend, dtype):
     inputs = tokens(dtype, batch=1, queries=4092, heads=24, size=32)
@@ -77,7 +78,15 @@ def test_grouped_heads(backend, dtype, heads, key_heads):
     check(backend, *inputs, is_causal=True, query_offset=70)
 
 
-@on([("cpu", F32), ("cpu", BF16), *(("sm90", dtype) for dtype in (BF16, F16, F32, F64))])
+@on(
+    [
+        ("cpu", F32),
+        ("cpu", BF16),
+        ("sm90", BF16),
+        ("sm90", F16),
+        *(("sm80", dtype) for dtype in (BF16, F16, F32, F64)),
+    ]
+)
 @pytest.mark.parametrize(
     ("size", "value_size"),
     [
@@ -105,12 +114,14 @@ def test_no_batch_axis(backend, dtype):
     assert_all_close({name: x[None] for name, x in actual.items()}, expect(*inputs, **options))
 
 
+@pytest.mark.heavy
 @on_native_kernels
 def test_more_sequences_than_a_grid_axis_holds(backend, dtype):
     inputs = tokens(dtype, batch=80_000, queries=2, heads=1, size=8)
     check(backend, *inputs, is_causal=True)
 
 
+@pytest.mark.heavy
 @on_native_kernels
 def test_more_heads_than_a_grid_axis_holds(backend, dtype):
     check(backend, *tokens(dtype, batch=1, queries=2, heads=70_000, size=8))

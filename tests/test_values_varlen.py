@@ -98,6 +98,7 @@ def test_keys_of_sequences_with_no_query(backend, dtype):
         assert not np.delete(actual[name], slice(2538, 5120), axis=1).any(), name
 
 
+@pytest.mark.heavy
 @on_native_kernels
 def test_eighty_thousand_sequences(backend, dtype):
     few = tokens(dtype, batch=5, queries=16, heads=1, size=8)

@@ -1,8 +1,11 @@
-"""Every variant of the Hopper kernels, with the problems that their tiles and schedule make hard.
+"""Every variant of the tensor-core kernels, with the problems that tiles and schedules make hard.
 
-A variant is a class of head sizes, a dtype and a score path. Its backward pass is fused, or split
-in two kernels when it must be deterministic, when heads are wide or when few gradients are wanted.
+A variant is a set of kernels, a class of head sizes, a dtype and a score path. Its backward pass is
+fused, or split when it must be deterministic, when few gradients are wanted or, on Hopper, when
+heads are wide.
 """
+
+import itertools
 
 import numpy as np
 import pytest
@@ -19,32 +22,34 @@ from cases import (
     expect,
     gradients_of,
     int32,
+    on,
     run,
     tokens,
 )
 from options import options_for
 
-pytestmark = pytest.mark.backends("sm90")
-
 CLASSES = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
-EDGES = (16, 48, 64, 80, 128, 176, 192)
+KERNELS = ("sm90", "sm80", "sm80_small")
+EDGES = (16, 32, 48, 64, 80, 128, 176, 192)
 
 
-def case(size, value_size, is_split):
-    name = f"h{size}" if size == value_size else f"h{size}_{value_size}"
-    sizes = dict(size=size, value_size=value_size)
-    return pytest.param(sizes, is_split, id=f"{name}-{'split' if is_split else 'fused'}")
+def variants(kernels=KERNELS, classes=CLASSES, splits=(False, True)):
+    cases = [
+        pytest.param(
+            name.removesuffix("_small"),
+            dict(size=size, value_size=value_size),
+            is_split,
+            id=f"{name}-h{size}-{'split' if is_split else 'fused'}",
+            marks=[pytest.mark.small_tiles] if name.endswith("_small") else [],
+        )
+        for name, (size, value_size), is_split in itertools.product(kernels, classes, splits)
+        if is_split or size <= 128 or name != "sm90"
+    ]
+    return pytest.mark.parametrize(("backend", "sizes", "is_split"), cases)
 
 
-each_variant = pytest.mark.parametrize(
-    ("sizes", "is_split"),
-    [
-        case(*sizes, split)
-        for sizes in CLASSES
-        for split in (False, True)
-        if split or sizes[0] <= 128
-    ],
-)
+each_variant = variants()
+each_persistent_variant = variants(["sm90"])
 
 
 @each_variant
@@ -67,7 +72,7 @@ def test_variant(backend, sizes, is_split, dtype, is_general):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=str)
+@on([("sm90", BF16), ("sm80", BF16), ("sm80", F32), ("sm80", F64)])
 @pytest.mark.parametrize("size", [24, 64, 120, 248])
 @pytest.mark.parametrize("name", ["all_intervals", "everything"])
 def test_helper_and_full_precision_kernels(backend, dtype, size, name):
@@ -115,7 +120,7 @@ def test_padding_that_starts_beside_a_tile_edge(backend, sizes, is_split, is_cau
     check(backend, query, key, value, **options)
 
 
-@pytest.mark.parametrize(("sizes", "is_split"), [case(*sizes, True) for sizes in CLASSES])
+@variants(splits=[True])
 @pytest.mark.parametrize("wrt", ["query", "key value", "bias", "scale"])
 def test_some_gradients(backend, sizes, is_split, wrt):
     query, key, value = tokens(BF16, queries=203, keys=365, key_heads=1, **sizes)
@@ -158,19 +163,22 @@ def check_copies(backend, count, inputs, **options):
         assert_all_close(actual, {name: expected[name].map(lambda x: x[order]) for name in actual})
 
 
-@each_variant
+@pytest.mark.heavy
+@each_persistent_variant
 @pytest.mark.parametrize("name", ["full", "causal", "lengths", "general"])
 def test_each_block_takes_several_items(backend, sizes, is_split, name):
     inputs = tokens(BF16, batch=5, queries=300, keys=400, **sizes)
     check_copies(backend, 85, inputs, deterministic_backward=is_split, **uneven(name))
 
 
-@each_variant
+@pytest.mark.heavy
+@each_persistent_variant
 def test_each_block_takes_many_short_items(backend, sizes, is_split):
     inputs = tokens(BF16, batch=5, queries=20, keys=30, heads=1, **sizes)
     check_copies(backend, 1500, inputs, deterministic_backward=is_split)
 
 
+@pytest.mark.heavy
 @each_variant
 @pytest.mark.parametrize("count", [65, 130], ids=["half_of_a_group", "whole_group"])
 def test_blocks_sum_over_grouped_heads(backend, sizes, is_split, count):
@@ -181,12 +189,13 @@ def test_blocks_sum_over_grouped_heads(backend, sizes, is_split, count):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("sizes", "is_split"), [case(64, 64, False), case(128, 128, True)])
+@variants(["sm90"], [(64, 64), (128, 128)])
 def test_a_block_takes_a_second_item(backend, sizes, is_split):
     inputs = tokens(BF16, batch=5, queries=20, keys=30, heads=1, **sizes)
     check_copies(backend, 300, inputs, is_causal=True, deterministic_backward=is_split)
 
 
+@pytest.mark.heavy
 @each_variant
 def test_busy_blocks_repeat_bit_for_bit(backend, sizes, is_split):
     inputs = [np.tile(x, (12, 1, 1, 1)) for x in tokens(BF16, queries=700, key_heads=1, **sizes)]

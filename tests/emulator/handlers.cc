@@ -1,0 +1,30 @@
+// The CUDA back end's handlers, for XLA's CPU platform.
+#include "cuda/dispatch.h"
+#include "ffi/decode.h"
+#include "machine.h"
+
+namespace {
+
+using namespace jaxflash;
+
+template <class Call, Status (*kRun)(const Call&, cuda::Stream)>
+xla::ffi::Error run(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+                    xla::ffi::Dictionary attributes) {
+  const auto allow = [](const xla::ffi::AnyBuffer& buffer, bool is_result) {
+    emulator::allocations.push_back(
+        {reinterpret_cast<uint64_t>(buffer.untyped_data()), buffer.size_bytes(), is_result});
+    if (is_result) std::memset(buffer.untyped_data(), emulator::kPoison, buffer.size_bytes());
+  };
+  emulator::allocations.clear();
+  for (size_t i = 0; i < operands.size(); ++i) allow(*operands.get<xla::ffi::AnyBuffer>(i), false);
+  for (size_t i = 0; i < results.size(); ++i) allow(**results.get<xla::ffi::AnyBuffer>(i), true);
+  return ffi::handle<Call>({ffi::Platform::kCuda, operands, results, attributes},
+                           [&](const Call& call) { return kRun(call, nullptr); });
+}
+
+auto binding() { return xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forward, (run<ForwardCall, cuda::forward>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(backward, (run<BackwardCall, cuda::backward>), binding());
