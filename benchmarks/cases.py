@@ -31,6 +31,7 @@ class Case:
     sinks: bool = False
     dropout_rate: float = 0.0
     deterministic_backward: bool = False
+    implementation: Any = None
     accuracy: bool = False  # check every element, and time nothing
 
     def without_options(self) -> "Case":
@@ -119,9 +120,11 @@ def _sweep(head_size: int, value_size: int) -> list[Case]:
 _GROUPED = Case("grouped heads", batch=2, length=8192, heads=32, group=4)
 _DOCUMENTS = (3000, 1500, 1100, 900, 700, 500, 300, 192)
 _ON_CPU = Case("", batch=1, heads=8, head_size=64, value_size=64, dtype="float32")
+_GRID = [case for size in (64, 128, 256) for case in _sweep(size, size)]
 
 SUITES = {
-    "grid": [case for size in (64, 128, 256) for case in _sweep(size, size)],
+    "grid": _GRID,
+    "portable": [replace(case, implementation="sm80") for case in _GRID],
     "workloads": [
         _GROUPED,
         replace(_GROUPED, name="window", window=1023),

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ def _jaxflash(case: Case, arrays: Arrays, *tokens: Any) -> Any:
         *tokens,
         is_causal=case.is_causal,
         local_window_size=None if case.window is None else (case.window, 0),
+        implementation=case.implementation,
         softcap=case.softcap,
         dropout_rate=case.dropout_rate,
         deterministic_backward=case.deterministic_backward,
@@ -98,7 +99,8 @@ def _torch_flash(case: Case, arrays: Arrays, *tokens: Any) -> Any:
 
 
 def _on_tensor_cores(case: Case, platform: str) -> bool:
-    return platform == "gpu" and case.dtype != "float32" and case == case.without_options()
+    is_plain = case == case.without_options() and case.implementation is None
+    return platform == "gpu" and case.dtype != "float32" and is_plain
 
 
 def _fa3_takes(case: Case, platform: str) -> bool:
@@ -110,6 +112,7 @@ def _cudnn_takes(case: Case, platform: str) -> bool:
 
 
 def _fa2_takes(case: Case, platform: str) -> bool:
+    case = replace(case, implementation=None)  # It alone is a peer of the portable kernels.
     return _fa3_takes(case, platform) and _cudnn_takes(case, platform) and case.window is None
 
 

@@ -79,7 +79,7 @@ def speed_cell(record: Record, mode: str, contender: str) -> str:
 def speed_table(records: Sequence[Record], mode: str) -> str:
     names, suite = contenders_of(records, mode), records[0]["suite"]
     rows = [[r["case"]["name"], *(speed_cell(r, mode, name) for name in names)] for r in records]
-    if suite in ("grid", "unequal-heads"):  # whose cases are of one kind
+    if suite in ("grid", "portable", "unequal-heads"):  # whose cases are of one kind
         found = [[] if name == OURS else ratios(records, mode, name) for name in names]
         for label, reduce in (("Geometric mean", statistics.geometric_mean), ("Lowest", min)):
             rows.append([f"**{label}**", *(f"**{reduce(x):.2f}x**" if x else "" for x in found)])
