@@ -160,7 +160,7 @@ def test_second_order_through_scan_and_checkpoint(backend, x64):
     assert_same_as_dense(transform, backend, *small(F64))
 
 
-@pytest.mark.backends("cpu", "sm80")
+@pytest.mark.backends("cpu", "sm90", "sm80")
 def test_jvp_in_bfloat16_is_the_exact_one_rounded(backend):
     def tangent(*arrays):
         return np.asarray(jax.jvp(causal(backend), arrays, arrays)[1], F32)
@@ -171,7 +171,7 @@ def test_jvp_in_bfloat16_is_the_exact_one_rounded(backend):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.backends("cpu", "sm80")
+@pytest.mark.backends("cpu", "sm90", "sm80")
 def test_long_sequences_hold_no_array_of_pairs(backend, name):
     arrays = (jax.ShapeDtypeStruct((1, LONG, 1, 64), F32),) * 3
     product = jax.jit(functools.partial(PRODUCTS[name], causal(backend)))
