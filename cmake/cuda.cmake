@@ -60,9 +60,6 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # With no link to the driver or to a shared runtime, the module imports on any machine.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-# Deferred until the target exists.
-cmake_language(DEFER CALL target_compile_definitions _cuda PRIVATE
-               JAXFLASH_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
 
 if(90 IN_LIST JAXFLASH_ARCHITECTURES)
   jaxflash_find_package(cutlass_folder cutlass_library "nvidia-cutlass==4.2.0.0")

@@ -50,7 +50,8 @@ endfunction()
 
 list(JOIN JAXFLASH_ARCHITECTURES " " architectures)
 jaxflash_add_module(_cuda python/cuda_module.cc ffi/cuda_handlers.cc)
-target_compile_definitions(_cuda PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
+target_compile_definitions(_cuda PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}"
+                           JAXFLASH_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
 # The static runtime's symbols stay private, whatever other runtime the process has loaded.
 target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:--as-needed")
 

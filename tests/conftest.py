@@ -18,13 +18,15 @@ import re
 import emulation
 import jax
 import pytest
+from cases import ON_GPU
+
+from jaxflash import _gpus
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 BACKENDS = ("cpu", "sm90", "sm80", "xla")
-ON_GPU = ("sm90", "sm80")
 EMULATED_ARCHITECTURE = pytest.StashKey()
 GPU_FAULT = r"illegal.(memory|address|instruction)|misaligned.address|launch.fail(ed|ure)"
 
@@ -82,7 +84,7 @@ def device(request, monkeypatch):
             chosen = find_gpu()
             if chosen is None:
                 pytest.skip("needs a GPU")
-            architecture = int(chosen.compute_capability.replace(".", ""))
+            architecture = _gpus.architecture_of(chosen)
         if backend == "sm90" and architecture != 90:
             pytest.skip("needs a Hopper GPU")
     if request.node.get_closest_marker("small_tiles"):

@@ -3,6 +3,7 @@
 import ctypes
 
 import jax
+from cases import ON_GPU
 
 from jaxflash import _backends, _jax_private, _library, _native
 
@@ -19,7 +20,7 @@ def install(path):
     choose_kernel, call = _backends.choose_kernel, _native._call
 
     def choose_for_the_gpu(kind, platform, arrays, options):
-        is_emulated = options.implementation in ("sm80", "sm90")
+        is_emulated = options.implementation in ON_GPU
         return choose_kernel(kind, "cuda" if is_emulated else platform, arrays, options)
 
     def call_the_emulator(target, buffers, types, attributes):

@@ -6,9 +6,8 @@
 #include "cuda/empty.h"
 #include "cuda/exact/exact.h"
 #include "cuda/prepare.h"
-#include "cuda/sm80/config.h"
-#include "cuda/sm80/sm80.h"
-#include "cuda/sm90/sm90.h"
+#include "cuda/sm80/family.h"
+#include "cuda/sm90/family.h"
 
 namespace jaxflash::cuda {
 namespace {
@@ -91,11 +90,8 @@ Status check_alignment(const Attention& attention, std::initializer_list<const v
 }
 
 template <class Call>
-using Kernels = Status (*)(const Call&, const Prepared&, const Queue&);
-
-template <class Call>
-Status run(const Call& call, Stream stream, Kernels<Call> exact, Kernels<Call> portable,
-           Kernels<Call> hopper) {
+Status run(const Call& call, Stream stream,
+           Status (*exact)(const Call&, const Prepared&, const Queue&)) {
   Queue queue{.stream = stream};
   JAXFLASH_TRY(find_current(queue.device));
   JAXFLASH_TRY(check_device(call.attention, queue.device));
@@ -104,31 +100,27 @@ Status run(const Call& call, Stream stream, Kernels<Call> exact, Kernels<Call> p
   Prepared prepared;
   JAXFLASH_TRY(prepare(call, queue, prepared));
   if (!uses_tensor_cores(call.attention)) return exact(call, prepared, queue);
+  const auto run_family = [&](auto family) { return family.run(call, prepared, queue); };
+#ifdef JAXFLASH_HAS_SM90  // Otherwise `check_device` has refused every Hopper GPU.
   const int architecture =
       call.attention.architecture ? call.attention.architecture : queue.device.architecture;
-  return (architecture == kHopper ? hopper : portable)(call, prepared, queue);
-}
-
-#ifdef JAXFLASH_HAS_SM90
-constexpr Kernels<ForwardCall> kHopperForward = sm90::forward;
-constexpr Kernels<BackwardCall> kHopperBackward = sm90::backward;
-#else  // `check_device` then refuses every call that would need them.
-constexpr Kernels<ForwardCall> kHopperForward = nullptr;
-constexpr Kernels<BackwardCall> kHopperBackward = nullptr;
+  if (architecture == kHopper) return with_family<sm90::Family>(call.attention, run_family);
 #endif
+  return with_family<sm80::Family>(call.attention, run_family);
+}
 
 }  // namespace
 
 Status forward(const ForwardCall& call, Stream stream) {
   JAXFLASH_TRY(check_alignment(call.attention, {call.output.data}));
-  return run(call, stream, exact::forward, sm80::forward, kHopperForward);
+  return run(call, stream, exact::forward);
 }
 
 Status backward(const BackwardCall& call, Stream stream) {
   JAXFLASH_TRY(check_alignment(
       call.attention, {call.output.data, call.output_cotangent.data, call.query_gradient.data,
                        call.key_gradient.data, call.value_gradient.data}));
-  return run(call, stream, exact::backward, sm80::backward, kHopperBackward);
+  return run(call, stream, exact::backward);
 }
 
 }  // namespace jaxflash::cuda

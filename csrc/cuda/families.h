@@ -1,6 +1,7 @@
 // How a call in a 16-bit type is shared out among the tensor-core kernels, on any GPU.
 //
-// A "family" is the kernels for one element type and one pair of widths.
+// A "family" is the kernels for one element type and one pair of widths. Its `run` takes a call of
+// either pass, with B, T, S and N above zero and head sizes that are multiples of 8.
 #pragma once
 
 #include <cuda_bf16.h>

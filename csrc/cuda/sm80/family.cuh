@@ -14,9 +14,9 @@ __global__ void __launch_bounds__(Kernel::kThreads)
 }
 
 // One block for each tile of rows of each of `heads`.
-template <class Kernel, int kBytes>
+template <class Kernel, bool kLarge>
 Status launch_kernel(typename Kernel::Parameters parameters, int heads, const Queue& queue) {
-  static_assert(sizeof(typename Kernel::Shared) <= kBytes);
+  static_assert(sizeof(typename Kernel::Shared) <= (kLarge ? kLargeBytes : kSmallBytes));
   const Attention& attention = parameters.call.attention;
   JAXFLASH_TRY(Schedule::make(attention, attention.mask.tokens<Kernel::kSide>().count,
                               Kernel::kRows, heads, queue.device, nullptr, parameters.schedule));
@@ -25,28 +25,28 @@ Status launch_kernel(typename Kernel::Parameters parameters, int heads, const Qu
 }
 
 template <template <class> class Kernel, class Element, Widths kWidths, Pass kPass, bool kGeneral,
-          bool kLarge>
-inline constexpr auto
-    kLauncher =
-        launch_kernel <
-        Kernel<Config<Element, kWidths, kGeneral, tiling_of(kPass, kWidths, kGeneral, kLarge)>>,
-    kLarge ? kLargeBytes : kSmallBytes > ;
+          class Parameters>
+Status launch_for_device(const Parameters& parameters, int heads, const Queue& queue) {
+  using Large =
+      Kernel<Config<Element, kWidths, kGeneral, tiling_of(kPass, kWidths, kGeneral, true)>>;
+  using Small =
+      Kernel<Config<Element, kWidths, kGeneral, tiling_of(kPass, kWidths, kGeneral, false)>>;
+  return queue.device.shared_bytes >= kLargeBytes
+             ? launch_kernel<Large, true>(parameters, heads, queue)
+             : launch_kernel<Small, false>(parameters, heads, queue);
+}
 
 template <template <class> class Kernel, class Element, Widths kWidths, Pass kPass,
           class Parameters>
 Status launch_pass(const Parameters& parameters, int heads, bool general, const Queue& queue) {
-  constexpr decltype(kLauncher<Kernel, Element, kWidths, kPass, false, false>) kLaunchers[2][2] = {
-      {kLauncher<Kernel, Element, kWidths, kPass, false, false>,
-       kLauncher<Kernel, Element, kWidths, kPass, false, true>},
-      {kLauncher<Kernel, Element, kWidths, kPass, true, false>,
-       kLauncher<Kernel, Element, kWidths, kPass, true, true>}};
-  return kLaunchers[general][queue.device.shared_bytes >= kLargeBytes](parameters, heads, queue);
+  return general
+             ? launch_for_device<Kernel, Element, kWidths, kPass, true>(parameters, heads, queue)
+             : launch_for_device<Kernel, Element, kWidths, kPass, false>(parameters, heads, queue);
 }
 
 template <class Element, int kHeadSize, int kValueSize>
-Status Family<Element, kHeadSize, kValueSize>::forward(const ForwardCall& call,
-                                                       const Prepared& prepared,
-                                                       const Queue& queue) {
+Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call,
+                                                   const Prepared& prepared, const Queue& queue) {
   const Attention& attention = call.attention;
   return launch_pass<Forward, Element, Widths{kHeadSize, kValueSize}, Pass::kForward>(
       ForwardParameters{call, Scalars::of(attention), prepared.plan}, attention.shape.heads,
@@ -54,9 +54,8 @@ Status Family<Element, kHeadSize, kValueSize>::forward(const ForwardCall& call,
 }
 
 template <class Element, int kHeadSize, int kValueSize>
-Status Family<Element, kHeadSize, kValueSize>::backward(const BackwardCall& call,
-                                                        const Prepared& prepared,
-                                                        const Queue& queue) {
+Status Family<Element, kHeadSize, kValueSize>::run(const BackwardCall& call,
+                                                   const Prepared& prepared, const Queue& queue) {
   static constexpr Widths kWidths{kHeadSize, kValueSize};
   const Attention& attention = call.attention;
   const auto parameters = [&](const BackwardCall& part) {

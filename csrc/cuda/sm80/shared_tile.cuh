@@ -1,34 +1,24 @@
-// A tile of 16-bit elements in shared memory, swizzled so that 8 rows of a column share no bank.
+// A tile of 16-bit elements in shared memory, which a block's own threads fill.
 #pragma once
 
 #include "core/mask.h"
 #include "cuda/tile/copy.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "cuda/tile/panels.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
-JAXFLASH_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
-
-constexpr int panel_width(int width) { return width % 64 == 0 ? 64 : 32; }
-
-// `kRows` rows of `kWidth` elements, stored as one panel of rows after another.
 template <int kRows, int kWidth>
-class alignas(128) SharedTile {
+class alignas(128) SharedTile : public Panels<kRows, kWidth> {
+  using Layout = Panels<kRows, kWidth>;
+  using Layout::kPanelBytes, Layout::kPanelWidth, Layout::kRowBytes;
+
  public:
-  static constexpr int kPanelWidth = panel_width(kWidth);
-  static_assert(kWidth % 32 == 0 && kRows % 16 == 0);
+  using Layout::moved;
 
   JAXFLASH_DEVICE uint32_t address(unsigned row, unsigned column) const {
-    const unsigned line = kRowBytes == 128 ? row % 8 : row / 2 % 4;
     return shared_address(this) + column / kPanelWidth * kPanelBytes + row * kRowBytes +
-           (column % kPanelWidth * 2 ^ line * 16);
-  }
-
-  // An address moved by constants: a multiple of 8 rows, and columns that carry into no bit of the
-  // old column within its panel.
-  JAXFLASH_DEVICE static uint32_t moved(uint32_t address, int rows, int columns) {
-    return (address ^ columns % kPanelWidth * 2) +
-           (columns / kPanelWidth * kPanelBytes + rows * kRowBytes);
+           (column % kPanelWidth * 2 ^ Layout::line_of(row) * 16);
   }
 
   // The whole block starts copying a head's tokens from `first` on. Whatever lies past the array's
@@ -78,10 +68,7 @@ class alignas(128) SharedTile {
   }
 
  private:
-  static constexpr int kRowBytes = 2 * kPanelWidth;
-  static constexpr int kPanelBytes = kRows * kRowBytes;
-
-  std::byte bytes_[kWidth / kPanelWidth * kPanelBytes];
+  std::byte bytes_[Layout::kBytes];
 };
 
 // Waits until the copies of every thread have arrived, and every warp has left what it read before.

@@ -18,9 +18,8 @@ Status launch_pass(const BackwardCall& call, const Prepared& prepared, int* coun
 }
 
 template <class Element, int kHeadSize, int kValueSize>
-Status Family<Element, kHeadSize, kValueSize>::forward(const ForwardCall& call,
-                                                       const Prepared& prepared,
-                                                       const Queue& queue) {
+Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call,
+                                                   const Prepared& prepared, const Queue& queue) {
   constexpr Widths kWidths{kHeadSize, kValueSize};
   const auto launcher = needs_general(call.attention)
                             ? launch_forward<Config<Element, kWidths, true, Pass::kForward>>
@@ -29,9 +28,8 @@ Status Family<Element, kHeadSize, kValueSize>::forward(const ForwardCall& call,
 }
 
 template <class Element, int kHeadSize, int kValueSize>
-Status Family<Element, kHeadSize, kValueSize>::backward(const BackwardCall& call,
-                                                        const Prepared& prepared,
-                                                        const Queue& queue) {
+Status Family<Element, kHeadSize, kValueSize>::run(const BackwardCall& call,
+                                                   const Prepared& prepared, const Queue& queue) {
   static constexpr Widths kWidths{kHeadSize, kValueSize};
   int* counter = prepared.counters;
   const auto by_keys = [&](const BackwardCall& part) -> Status {

@@ -1,15 +1,15 @@
 // The kernels for one element type and one pair of widths. Each file in instances/ compiles some.
 #pragma once
 
+#include "cuda/prepare.h"
 #include "cuda/sm90/config.h"
-#include "cuda/sm90/sm90.h"
 
 namespace jaxflash::cuda::sm90 {
 
 template <class Element, int kHeadSize, int kValueSize>
 struct Family {
-  static Status forward(const ForwardCall& call, const Prepared& prepared, const Queue& queue);
-  static Status backward(const BackwardCall& call, const Prepared& prepared, const Queue& queue);
+  static Status run(const ForwardCall& call, const Prepared& prepared, const Queue& queue);
+  static Status run(const BackwardCall& call, const Prepared& prepared, const Queue& queue);
 };
 
 }  // namespace jaxflash::cuda::sm90

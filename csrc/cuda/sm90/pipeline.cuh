@@ -27,7 +27,7 @@ struct Roles {
   JAXFLASH_DEVICE static void play(Plan plan, Load load, Consume consume) {
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();  // The barriers are initialised.
-    const int warp = uniform(threadIdx.x / kWarpSize);
+    const int warp = warp_index();
     if (warp < kGroupWarps) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
       if (warp == 0) plan();

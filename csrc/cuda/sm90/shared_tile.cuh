@@ -6,6 +6,7 @@
 #include "cuda/sm90/tensor_map.h"
 #include "cuda/tile/copy.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "cuda/tile/panels.cuh"
 
 namespace jaxflash::cuda::sm90 {
 
@@ -16,15 +17,10 @@ struct TileSource {
   int token;
 };
 
-// `kRows` tokens of `kWidth` elements, stored as one panel of rows after another.
 template <int kRows, int kWidth>
-struct alignas(1024) SharedTile {
-  static constexpr int kPanelWidth = kWidth % 64 == 0 ? 64 : 32;
-  static constexpr int kPanels = kWidth / kPanelWidth;
-  static constexpr int kRowBytes = 2 * kPanelWidth;
-  static constexpr int kPanelBytes = kRows * kRowBytes;
-  static constexpr int kBytes = kPanels * kPanelBytes;
-  static_assert(kWidth % 32 == 0 && kRows % 16 == 0, "panels must start on a swizzle period");
+struct alignas(1024) SharedTile : Panels<kRows, kWidth> {
+  using Layout = Panels<kRows, kWidth>;
+  using Layout::kPanelBytes, Layout::kPanels, Layout::kPanelWidth, Layout::kRowBytes;
   static_assert(kRows <= 256, "a panel is one TMA box");
 
   std::byte panels[kPanels][kPanelBytes];
@@ -68,14 +64,12 @@ struct alignas(1024) SharedTile {
   template <class Element>
   JAXFLASH_DEVICE void store(const PackedFragment<Element, kWidth>& fragment, int first_row) {
     const unsigned lane = lane_index();
-    // 16-byte pieces are swizzled by their 128-byte line.
-    const unsigned line = kRowBytes == 128 ? lane % 8 : lane / 2 % 4;
+    const unsigned line = Layout::line_of(lane);
     const uint32_t start =
         shared_address(this) + (first_row + lane % 16) * kRowBytes + (lane / 16 ^ line) * 16;
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
-      store_matrices((start ^ column % kPanelWidth * 2) + column / kPanelWidth * kPanelBytes,
-                     fragment.registers + column / 4);
+      store_matrices(Layout::moved(start, 0, column), fragment.registers + column / 4);
     }
   }
 

@@ -20,6 +20,8 @@ JAXFLASH_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // Lane 0's value. The compiler then knows that all lanes agree, and can use uniform registers.
 JAXFLASH_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+JAXFLASH_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
 JAXFLASH_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
