@@ -25,6 +25,8 @@ struct Fp8Parameters {
   float scale;
   Plan plan;
   Schedule schedule;
+  // Whether products accumulate. If ptxas knew that they do not, it would give each its own
+  // registers, and run out.
   bool never = false;
 };
 
@@ -35,9 +37,7 @@ struct Fp8Forward {
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kColumns = kWidth == 64 ? 160 : 128;
-  static constexpr int kPart = kColumns / 2;  // columns of the scores that one product gives
-  static constexpr int kChunk = 64;           // likewise of the weighted sum
-  static constexpr int kChunks = kWidth / kChunk;
+  static constexpr int kChunk = smaller(kWidth, 128);  // of the weighted sum, from one product
 
   using QueryTile = SharedTile<kGroupRows, kWidth / 2>;
   using KeyTile = SharedTile<kColumns, kWidth / 2>;
@@ -96,7 +96,7 @@ struct Fp8Forward {
       return descales.of<float>(place.b, attention.shape.key_head_of(place.head));
     };
 
-    const Turns<kGroups> turns(group, kChunks > 1);
+    const Turns<kGroups> turns(group, true);
 
     unsigned step = 0;
     shared.key_ring.await(0);
@@ -114,27 +114,21 @@ struct Fp8Forward {
       shared.query_rings[group].await(item);
       __syncwarp();
 
-      // These take the chunks of a step's weighted sum in turn, and then the next step's scores.
+      // This takes the chunks of a step's weighted sum in turn, and then the next step's scores.
       // After an item's last step the scores are thrown away.
-      Fragment<kPart> buffers[2];
-      const auto held = [&](int half, int slot) -> float& {
-        return buffers[slot / (kPart / 4)](half, slot % (kPart / 4));
+      Fragment<kColumns> scores;
+      const auto start_scores = [&](unsigned of_step, bool accumulate) {
+        start_narrow_products(scores, accumulate, shared.queries[group],
+                              shared.keys[of_step % kStages]);
       };
-      const auto start_scores = [&](unsigned of_step, int part, bool accumulate) {
-        start_narrow_products(buffers[part], accumulate, shared.queries[group],
-                              shared.keys[of_step % kStages], part * kPart);
-      };
-#pragma unroll
-      for (int part = 0; part < 2; ++part) start_scores(step, part, false);
+      start_scores(step, false);
       const auto flags_of = [&](unsigned of_step) {
         return in_uniform_register(shared.steps.flags_of(of_step)) | (defers ? 0 : Step::kPartial);
       };
       int flags = flags_of(step);
-      finish_products<0>(buffers[0], buffers[1]);
+      finish_products<0>(scores);
       for (bool last = false; !last; ++step) {
         last = flags & Step::kLast;
-        Fragment<kColumns> scores;
-        scores.each([&](float& x, int half, int slot) { x = held(half, slot); });
         shared.key_ring.release(step);
         if (__builtin_expect(flags & Step::kPartial, false)) {
           if (!defers) {
@@ -151,32 +145,25 @@ struct Fp8Forward {
         softmax.weigh(scores, factor, corrections, weights);
         shared.key_ring.await(step + 1);
 
-        // ptxas would take more registers than there are, if it knew that the buffers are not read.
-        scores.each([&](float x, int half, int slot) { held(half, slot) = x; });
-        const auto start = [&](int i) {
-          const bool accumulate = (i >= 2 || kPart > kChunk) && parameters.never;
-          if (i >= kChunks) return start_scores(step + 1, i % 2, accumulate);
-          start_narrow_sum(buffers[i % 2], accumulate, weights, shared.values[step % kStages],
-                           i * kChunk);
-        };
         pin(weights);
         turns.take();
-        start(0);
-        start(1);
 #pragma unroll
-        for (int i = 0; i < kChunks; ++i) {
-          finish_products<1>(buffers[i % 2]);
-          buffers[i % 2].each([&](float x, int half, int slot) {
+        for (int first = 0; first < kWidth; first += kChunk) {
+          start_narrow_sum<kChunk>(scores, parameters.never, weights, shared.values[step % kStages],
+                                   first);
+          finish_products<0>(scores, weights);
+          scores.each([&](float x, int half, int slot) {
             if (slot >= kChunk / 4) return;
-            float& total = output(half, i * kChunk / 4 + slot);
+            float& total = output(half, first / 4 + slot);
             total = fmaf(total, corrections[half], x);
           });
-          start(i + 2);
+          pin(output);
         }
+        start_scores(step + 1, parameters.never);
         turns.pass();
         shared.value_ring.release(step);
         flags = flags_of(step + 1);
-        finish_products<0>(buffers[0], buffers[1], weights);
+        finish_products<0>(scores);
       }
       shared.query_rings[group].release(item);
 

@@ -110,32 +110,32 @@ JAXFLASH_DEVICE void start_weighted_sum(Fragment<kWidth>& result, bool accumulat
   cute::warpgroup_commit_batch();
 }
 
-// Starts `result = left @ right[first_row : first_row + kColumns]^T`, or `+=`, in FP8.
-template <int kColumns, int kRows, int kPairs>
+// Starts `result = left @ right^T`, or `+=`, in FP8.
+template <int kColumns, int kPairs>
 JAXFLASH_DEVICE void start_narrow_products(Fragment<kColumns>& result, bool accumulate,
                                            const SharedTile<kGroupRows, kPairs>& left,
-                                           const SharedTile<kRows, kPairs>& right, int first_row) {
+                                           const SharedTile<kColumns, kPairs>& right) {
   using namespace instruction;
-  using Operation = std::conditional_t<kColumns == 64, gmma::MMA_64x64x32_F32E4M3E4M3_SS_TN<>,
-                                       gmma::MMA_64x80x32_F32E4M3E4M3_SS_TN<>>;
-  static_assert(kColumns == 64 || kColumns == 80);
+  using Operation = std::conditional_t<kColumns == 128, gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
+                                       gmma::MMA_64x160x32_F32E4M3E4M3_SS_TN<>>;
+  static_assert(kColumns == 128 || kColumns == 160);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < kPairs; i += kDepth) {
-    issue<Operation>(result, accumulate || i > 0, left.along_width(0, i),
-                     right.along_width(first_row, i));
+    issue<Operation>(result, accumulate || i > 0, left.along_width(0, i), right.along_width(0, i));
   }
   cute::warpgroup_commit_batch();
 }
 
-// The same for a left factor in registers, and the result's first 64 columns.
-template <int kRoom, int kColumns, int kRows, int kPairs>
-JAXFLASH_DEVICE void start_narrow_sum(Fragment<kRoom>& result, bool accumulate,
+// The same for a left factor in registers, and `kChunk` rows of `right` from `first_row`.
+template <int kChunk, int kColumns, int kRows, int kPairs>
+JAXFLASH_DEVICE void start_narrow_sum(Fragment<kColumns>& result, bool accumulate,
                                       NarrowFragment<kColumns>& weights,
                                       const SharedTile<kRows, kPairs>& right, int first_row) {
   using namespace instruction;
-  using Operation = gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>;
-  static_assert(kColumns <= 2 * kPairs);
+  using Operation = std::conditional_t<kChunk == 64, gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>,
+                                       gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<>>;
+  static_assert((kChunk == 64 || kChunk == 128) && kColumns <= 2 * kPairs);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += kDepth) {
