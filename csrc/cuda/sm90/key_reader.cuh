@@ -7,7 +7,7 @@
 
 namespace jaxflash::cuda::sm90 {
 
-// A paged tile arrives in boxes, each from one page, and each of the first lanes brings one.
+// A paged tile arrives in boxes, each from one page, and each of the first lanes finds one.
 template <int kColumns>
 class KeyReader {
  public:
@@ -39,12 +39,37 @@ class KeyReader {
     ring.publish(use, Tile::kBytes, [&](uint64_t* barrier) {
       if (!pages_.tables) tile.load(map, source_, barrier);
     });
-    if (pages_.tables && box_row() < kColumns)
+    if (!pages_.tables) return;
+    if ((kColumns & (2 * box_rows() - 1)) == 0) {
+      load_in_pairs(tile, map, ring.barrier(use));
+    } else if (box_row() < kColumns) {
       tile.load(map, source_, ring.barrier(use), box_row());
+    }
     __syncwarp();
   }
 
  private:
+  // With small pages, this warp's own latency limits the kernel. Lanes' copies would start one
+  // after another, whereas two boxes from one lane overlap.
+  template <class Tile>
+  JAXFLASH_DEVICE void load_in_pairs(Tile& tile, const TensorMap& map, uint64_t* barrier) const {
+    const int rows = box_rows();
+    const auto source_of = [&](int box) {
+      return TileSource{{__shfl_sync(kAllLanes, source_.origin.token, box),
+                         __shfl_sync(kAllLanes, source_.origin.sequence, box), TensorMap::kFar},
+                        source_.head,
+                        0};
+    };
+#pragma unroll 1
+    for (int box = 0; box * rows < kColumns; box += 2) {
+      const TileSource sources[] = {source_of(box), source_of(box + 1)};
+      if (elected()) {
+        tile.load(map, sources[0], barrier, box * rows);
+        tile.load(map, sources[1], barrier, (box + 1) * rows);
+      }
+    }
+  }
+
   JAXFLASH_DEVICE int box_rows() const { return page_box_rows(pages_, kColumns); }
   JAXFLASH_DEVICE int box_row() const { return lane_index() * box_rows(); }
 
