@@ -93,6 +93,18 @@ def test_documents_do_not_see_each_other(backend, dtype):
         np.testing.assert_array_equal(after[name][:, 131:], result[:, 131:], err_msg=name)
 
 
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("start", [3, 131])
+def test_tiles_counted_from_the_last_key_stay_in_their_sequence(backend, size, start):
+    """With a document from key 3 they would start before key 0, in the previous entry's padding."""
+    query, key, value = tokens(BF16, batch=2, queries=200, keys=420, heads=1, size=size)
+    key[0, 390:] = value[0, 390:] = np.nan
+    ids = np.tile(runs((start, 420 - start)), (2, 1))
+    options = dict(segment_ids=(ids[:, -200:], ids), key_value_seq_lengths=int32(390, 333))
+    check(backend, query, key, value, deterministic_backward=True, **options)
+
+
 def test_float32_bias_on_bfloat16_tokens(backend):
     inputs = tokens(BF16, batch=8, queries=128, heads=4, size=32)
     check(backend, *inputs, wrt=(*TOKENS, "bias"), bias=normal(6, (1, 4, 128, 128), F32))

@@ -120,7 +120,10 @@ class Planner {
   // A step is published when the next is found, since only then is it known not to be the last.
   JAXFLASH_DEVICE void plan_item(const Mask& mask, const Plan& plan, const Reach& reach,
                                  Place place, int heads, unsigned& step) {
-    const Tiles tiles(reach, kAlignment);
+    Tiles tiles(reach, kAlignment);
+    if (kSide == Side::kQueries && !(kPaged && plan.pages.tables)) {
+      tiles.descend_from(round_up(reach.any.end, kAlignment));
+    }
     int first = Step::kFirst;
     for (int head = 0; head < heads; ++head) {
       Place tile{place.b, place.head + head, place.row};

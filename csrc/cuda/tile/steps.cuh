@@ -39,11 +39,18 @@ class ItemTiles {
       : start_(reach.any.begin / alignment * alignment),
         count_(ceil_div(reach.any.end - start_, kColumns)) {}
 
+  // Under a causal window or among documents, only the two outer tiles then need masking, and every
+  // row sees a key in the first that it takes. Tiles from column 0 stay as they are.
+  JAXFLASH_DEVICE void descend_from(int end) {
+    descends_ = start_ > 0 && count_ > 0;
+    if (descends_) start_ = larger(end - count_ * kColumns, 0);
+  }
+
   JAXFLASH_DEVICE int count() const { return count_; }
 
   JAXFLASH_DEVICE int column_of(int index) const {
     // Queries take their latest keys first: those often score highest, which settles the softmax.
-    if (kSide == Side::kQueries) index = (index == 0 ? count_ : index) - 1;
+    if (kSide == Side::kQueries) index = (descends_ || index == 0 ? count_ - index : index) - 1;
     return start_ + index * kColumns;
   }
 
@@ -106,6 +113,7 @@ class ItemTiles {
 
   int start_;
   int count_;
+  bool descends_ = false;
 };
 
 // What a warp sees at `place`, in a partial step.
