@@ -12,7 +12,7 @@ NAMES = [f"tests/test_a.py::test_width[({size}, 64)-sm90]" for size in range(7)]
 
 # Behaves as `fault` says at the third name, under memcheck.
 SANITIZER = """
-import os, sys
+import os, subprocess, sys
 from pathlib import Path
 
 tool, fault, here = sys.argv[2], os.environ["FAULT"], Path(__file__).parent
@@ -28,6 +28,10 @@ for name in Path(sys.argv[-1][1:]).read_text().splitlines():
             (here / "healed").touch()
         if "crash" in fault:
             os.kill(os.getpid(), 9)
+        if "stall" in fault:
+            child = subprocess.Popen(["sleep", "600"])
+            (here / "stalled").write_text(str(child.pid))
+            child.wait()
     print("PASSED [ 50%]", flush=True)
     with open(here / "passed", "a") as passed:
         passed.write(f"{tool} {name}\\n")
@@ -42,6 +46,7 @@ def sanitize(folder, fault):
         (folder / name).write_text(f"#!{sys.executable}\n{source}")
         (folder / name).chmod(0o755)
     settings = dict(PATH=f"{folder}:{os.environ['PATH']}", PYTHON="collect", WORKERS="2")
+    settings["PATIENCE"] = "5" if "stall" in fault else "60"
     environment = os.environ | settings | dict(TOOLS="memcheck synccheck", FAULT=fault)
     return subprocess.run([SCRIPT], env=environment, capture_output=True, text=True, timeout=120)
 
@@ -49,7 +54,7 @@ def sanitize(folder, fault):
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
 
 
-@pytest.mark.parametrize("fault", ["none", "crash once"])
+@pytest.mark.parametrize("fault", ["none", "crash once", "stall once"])
 def test_each_test_passes_once_under_each_tool(tmp_path, fault):
     result = sanitize(tmp_path, fault)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -59,9 +64,23 @@ def test_each_test_passes_once_under_each_tool(tmp_path, fault):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("report", "Invalid"), ("report, then crash once", "Invalid"), ("crash", "never finish")],
+    [
+        ("report", "Invalid"),
+        ("report, then crash once", "Invalid"),
+        ("report, then stall once", "Invalid"),
+        ("crash", "never finish"),
+        ("stall", "never finish"),
+    ],
 )
 def test_a_fault_fails_the_run(tmp_path, fault, message):
     result = sanitize(tmp_path, fault)
     assert result.returncode == 1
     assert message in result.stdout + result.stderr
+
+
+def test_a_stalled_test_is_named_and_its_processes_end(tmp_path):
+    lines = sanitize(tmp_path, "stall once").stdout.splitlines()
+    assert f"memcheck aa: {NAMES[2]} " in lines
+    assert "memcheck aa: stalled" in lines
+    command = Path("/proc", (tmp_path / "stalled").read_text(), "cmdline")
+    assert not command.exists() or not command.read_bytes()  # which a zombie has none of
