@@ -20,15 +20,15 @@ print("========= COMPUTE-SANITIZER\\n=========== test session starts ===========
 errors = 0
 for name in Path(sys.argv[-1][1:]).read_text().splitlines():
     print(name, end=" ", flush=True)
-    if tool == "memcheck" and "(2, " in name and not (here / "healed").exists():
-        if "report" in fault:
+    if tool == "memcheck" and "(2, " in name:
+        if fault == "report":
             errors += 1
             print("========= Invalid __global__ read of size 4 bytes", flush=True)
-        if "once" in fault:
-            (here / "healed").touch()
-        if "crash" in fault:
+        if fault == "leave":
+            sys.exit(0)
+        if fault == "crash":
             os.kill(os.getpid(), 9)
-        if "stall" in fault:
+        if fault == "stall":
             child = subprocess.Popen(["sleep", "600"])
             (here / "stalled").write_text(str(child.pid))
             child.wait()
@@ -46,7 +46,7 @@ def sanitize(folder, fault):
         (folder / name).write_text(f"#!{sys.executable}\n{source}")
         (folder / name).chmod(0o755)
     settings = dict(PATH=f"{folder}:{os.environ['PATH']}", PYTHON="collect", WORKERS="2")
-    settings["PATIENCE"] = "5" if "stall" in fault else "60"
+    settings["PATIENCE"] = "5" if fault == "stall" else "60"
     environment = os.environ | settings | dict(TOOLS="memcheck synccheck", FAULT=fault)
     return subprocess.run([SCRIPT], env=environment, capture_output=True, text=True, timeout=120)
 
@@ -54,9 +54,8 @@ def sanitize(folder, fault):
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
 
 
-@pytest.mark.parametrize("fault", ["none", "crash once", "stall once"])
-def test_each_test_passes_once_under_each_tool(tmp_path, fault):
-    result = sanitize(tmp_path, fault)
+def test_each_test_passes_once_under_each_tool(tmp_path):
+    result = sanitize(tmp_path, "none")
     assert result.returncode == 0, result.stdout + result.stderr
     passed = (tmp_path / "passed").read_text().splitlines()
     assert sorted(passed) == [f"{tool} {n}" for tool in ("memcheck", "synccheck") for n in NAMES]
@@ -66,10 +65,8 @@ def test_each_test_passes_once_under_each_tool(tmp_path, fault):
     ("fault", "message"),
     [
         ("report", "Invalid"),
-        ("report, then crash once", "Invalid"),
-        ("report, then stall once", "Invalid"),
-        ("crash", "never finish"),
-        ("stall", "never finish"),
+        ("crash", "memcheck aa: not clean (exit status 137)"),
+        ("leave", "memcheck aa: not clean (exit status 0)"),
     ],
 )
 def test_a_fault_fails_the_run(tmp_path, fault, message):
@@ -78,8 +75,10 @@ def test_a_fault_fails_the_run(tmp_path, fault, message):
     assert message in result.stdout + result.stderr
 
 
-def test_a_stalled_test_is_named_and_its_processes_end(tmp_path):
-    lines = sanitize(tmp_path, "stall once").stdout.splitlines()
+def test_a_stalled_test_fails_by_name_and_its_processes_end(tmp_path):
+    result = sanitize(tmp_path, "stall")
+    assert result.returncode == 1
+    lines = result.stdout.splitlines()
     assert f"memcheck aa: {NAMES[2]} " in lines
     assert "memcheck aa: stalled" in lines
     command = Path("/proc", (tmp_path / "stalled").read_text(), "cmdline")
