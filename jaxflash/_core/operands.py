@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxflash._core.keywords import Implementation
+from jaxflash._core.mod import Mod
 
 Arrays = dict[str, jax.Array]
 Results = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     T queries, S keys, N query heads, K key heads, H head size, V value size, and W for two
     words: a seed's, or a window's sides. A paged call also has P pages of R rows, and in each batch
     entry Q sequences, with E = Q + 1 offsets and tables of M pages. Q is 1 unless it is ragged.
+    C has a size of its own in each array, and is never split.
     """
 
     axes: str
@@ -85,6 +87,17 @@ LAYOUTS = {
     "query_shifts": Layout("T"),
     "key_shifts": Layout("S"),
     "dropout_seeds": Layout("NW"),
+    # What functions capture, flattened. Each array's name is its row's and a number.
+    "mask_arrays": Layout("C"),
+    "score_arrays": Layout("C"),
+    "score_weights": Layout("C", differentiable=True),
+    # The b and h that functions get, which stay the caller's under `vmap` and sharding.
+    "batch_indices": Layout(""),
+    "sequence_indices": Layout("Q"),  # ragged `batch_indices`
+    "query_heads": Layout("N"),
+    "blocks": Layout("CCC"),  # See _mods/blocks.py.
+    "first_queries": Layout(""),  # The caller's index of the first query, beside `blocks`,
+    "first_keys": Layout(""),  # and of the first key, in plain JAX's loop over pages.
     "output": Layout("TNV", broadcasts=False, differentiable=True),
     "lse": Layout("NT", broadcasts=False, differentiable=True),
     "output_remainder": Layout("TNV", broadcasts=False),  # See _core/remainders.py.
@@ -131,6 +144,20 @@ class Options:
     dropout_rate: float = 0.0
     deterministic: bool = False
     has_all_keys: bool = True  # that a saved log-sum-exp covers; a ring's steps do not
+    mask_mod: Mod | None = dataclasses.field(default=None, repr=False)
+    score_mod: Mod | None = dataclasses.field(default=None, repr=False)
+    # Beside `blocks`: the queries and keys of a block, and the query heads that share one.
+    block_size: tuple[int, int] | None = dataclasses.field(default=None, repr=False)
+    block_heads: int = dataclasses.field(default=1, repr=False)
+
+    @property
+    def mods(self) -> tuple[Mod, ...]:
+        return tuple(mod for mod in (self.mask_mod, self.score_mod) if mod)
+
+    @property
+    def has_mods(self) -> bool:
+        """Whether the call has a function or a block mask."""
+        return bool(self.mods or self.block_size)
 
     @property
     def has_window(self) -> bool:
@@ -146,8 +173,17 @@ def primal_of(name: str) -> str:
     return name.removesuffix(TANGENT).removesuffix(COTANGENT).removesuffix(GRADIENT)
 
 
+def row_of(name: str) -> str:
+    """The name without that ending, and without the number of a captured array."""
+    return primal_of(name).rstrip("0123456789").removesuffix("_")
+
+
 def layout_of(name: str) -> Layout:
-    return LAYOUTS[primal_of(name)]
+    return LAYOUTS[row_of(name)]
+
+
+def is_captured(name: str) -> bool:
+    return layout_of(name).axes == "C"
 
 
 def axis_of(name: str, letter: str) -> int | None:
@@ -161,11 +197,12 @@ def batch_shape(name: str, array: Shaped) -> Shape:
 
 
 def labels(name: str, shape: Shape) -> tuple[str | None, ...]:
-    """A label for each axis that is the same in every array, or None where the size is one."""
+    """A label for each axis that is the same in every array, or None if it has no such size."""
     axes = layout_of(name).axes
     batch = [f"B{index}" for index in range(len(shape) - len(axes))]
     return tuple(
-        None if size == 1 else label for label, size in zip([*batch, *axes], shape, strict=True)
+        None if size == 1 or label == "C" else label
+        for label, size in zip([*batch, *axes], shape, strict=True)
     )
 
 
@@ -218,7 +255,7 @@ def is_empty(arrays: Mapping[str, Shaped]) -> bool:
 
 
 def needs_positions(arrays: Iterable[str], options: Options) -> bool:
-    """Whether offsets and shifts can change the results."""
+    """Whether offsets and shifts can change the results of the built-in options."""
     return options.has_window or any(row.positional for row in _rows(arrays))
 
 
@@ -230,6 +267,7 @@ def has_plain_scores(arrays: Iterable[str], options: Options) -> bool:
     return (
         _DEFERRED_SCALES[0] < options.scale < _DEFERRED_SCALES[1]
         and not options.softcap
+        and not options.score_mod
         and not any(row.changes_scores for row in _rows(arrays))
     )
 

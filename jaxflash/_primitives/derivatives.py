@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 
-from jaxflash._core.operands import FP8, LAYOUTS, REMAINDERS, RESULTS, Arrays, Options, Results
+from jaxflash._core.operands import FP8, REMAINDERS, RESULTS, Arrays, Options, Results, layout_of
 from jaxflash._core.varying import vary_alike
 from jaxflash._primitives import primitives
 from jaxflash._sharding.explicit_mesh import without_reduced_axes
@@ -89,7 +89,7 @@ def _push_forward(
     moving = {
         name: tangent
         for name, tangent in tangents[0].items()
-        if LAYOUTS[name].differentiable and not isinstance(tangent, SymbolicZero)
+        if layout_of(name).differentiable and not isinstance(tangent, SymbolicZero)
     }
     fixed = {name: array for name, array in primals[0].items() if name not in moving}
 

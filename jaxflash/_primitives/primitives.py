@@ -35,6 +35,7 @@ from jaxflash._core.operands import (
     primal_of,
     remainders_for,
     result_type,
+    row_of,
 )
 from jaxflash._core.varying import vary, vary_alike, varying_axes
 from jaxflash._primitives import backends, lowering
@@ -93,7 +94,9 @@ def tangent(operands: Arrays, options: Options, saved: Arrays, tangents: Arrays)
 
 def _in_order(names: Iterable[str]) -> Names:
     rows = list(LAYOUTS)
-    return tuple(sorted(names, key=lambda name: (name not in rows, rows.index(primal_of(name)))))
+    return tuple(
+        sorted(names, key=lambda name: (name != primal_of(name), rows.index(row_of(name)), name))
+    )
 
 
 def _bind(kind: str, arrays: Arrays, results: Names, options: Options) -> Sequence[jax.Array]:
@@ -205,7 +208,7 @@ def _transpose(
     options: Options,
 ) -> list[jax.Array | None]:
     arrays = dict(zip(names, values, strict=True))
-    operands = {name: array for name, array in arrays.items() if name in LAYOUTS}
+    operands = {name: array for name, array in arrays.items() if name == primal_of(name)}
     saved = {name: operands.pop(name) for name in (*RESULTS, *REMAINDERS) if name in operands}
     linear = [name for name, array in arrays.items() if ad.is_undefined_primal(array)]
     given = {

@@ -1,0 +1,1 @@
+"""Users' mask and score functions, and block masks."""
