@@ -9,8 +9,11 @@ from jax.typing import ArrayLike
 
 from jaxflash._core import checks
 from jaxflash._core.arguments import arrange, check
-from jaxflash._core.keywords import DotProductOptions, Implementation, SegmentIds, Window
+from jaxflash._core.keywords import Implementation, MaskMod, ScoreMod, SegmentIds, Window
 from jaxflash._core.operands import Arrays, Options
+from jaxflash._mods import arguments as mod_arguments
+from jaxflash._mods.block_mask import BlockMask
+from jaxflash._mods.keywords import DotProductOptions
 from jaxflash._primitives.derivatives import attend
 
 
@@ -76,6 +79,9 @@ def dot_product_attention(
     dropout_key: ArrayLike | None = None,
     deterministic_backward: bool = False,
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Exact attention in memory linear in the lengths. It extends `jax.nn.dot_product_attention`.
 
@@ -85,16 +91,16 @@ def dot_product_attention(
     [every mask](masks.md) allows it. Their logit is
 
     ```text
-    softcap * tanh(scale * q·k / softcap) + bias - alibi_slopes * |p - j|
+    score_mod(softcap * tanh(scale * q·k / softcap) + bias - alibi_slopes * |p - j|, b, h, p, j)
     ```
 
     Static arguments must be Python values under `jax.jit`, and each new value compiles again. The
     others may be traced.
 
-    Both results have gradients for `query`, `key`, `value`, `bias`, `scale`, `sinks` and
-    `alibi_slopes`. Only those that are asked for are computed. Two take a slower route through
-    plain JAX: that of the slopes, and on a GPU that of a broadcast bias with
-    `deterministic_backward=True`.
+    Both results have gradients for `query`, `key`, `value`, `bias`, `scale`, `sinks`,
+    `alibi_slopes` and the float arrays that `score_mod` closes over. Only those that are asked for
+    are computed. Two take a slower route through plain JAX: that of the slopes, and on a GPU that
+    of a broadcast bias with `deterministic_backward=True`.
 
     Args:
         query: `[B,T,N,H]`, in bfloat16, float16, float32 or float64, or with no gradients in
@@ -136,6 +142,13 @@ def dot_product_attention(
         descale: For float8_e4m3fn alone: factors `(query, key, value)` that each broadcast to
             `[B,K]`, and are ones by default. A real value is the stored one times its factor.
             `quantize_fp8` gives them.
+        mask_mod: [A function](masks.md#functions) `(b, h, q_idx, kv_idx)` of int32 scalars: the
+            batch entry, the query head, `p` and `j`. Keeps the pairs for which it is true. It may
+            close over arrays, traced ones included, and new values in those never recompile.
+        score_mod: Likewise, a function `(score, b, h, q_idx, kv_idx)` that gives the logit. The
+            score is float32, or float64 for float64. What it returns for a hidden pair, NaN
+            included, reaches nothing.
+        block_mask: A [`BlockMask`](masks.md#block-masks). Keeps the pairs that it holds.
 
     Returns:
         The output `[B,T,N,Hv]`, in the query's dtype, or bfloat16 for FP8. With `return_residual`,
@@ -162,7 +175,7 @@ def dot_product_attention(
         key_value_seq_lengths=key_value_seq_lengths,
         local_window_size=local_window_size,
         implementation=implementation,
-        query_offset=query_offset,
+        query_offset=mod_arguments.query_offset(block_mask, query_offset),
         segment_ids=segment_ids,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
@@ -171,15 +184,18 @@ def dot_product_attention(
         dropout_key=dropout_key,
         deterministic_backward=deterministic_backward,
         descale=descale,
+        has_mods=any(given is not None for given in (mask_mod, score_mod, block_mask)),
     )
-    return _attention(arrays, options, checks.flag("return_residual", return_residual))
+    mods = mod_arguments.check(arrays["query"].dtype, mask_mod, score_mod, block_mask)
+    return _attention(arrays, mods, options, checks.flag("return_residual", return_residual))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _attention(
-    arrays: Arrays, options: Options, return_residual: bool
+    arrays: Arrays, mods: mod_arguments.Mods, options: Options, return_residual: bool
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    return present(*attend(arrange(arrays), options), arrays["query"].ndim, return_residual)
+    results = attend(*mod_arguments.attach(mods, arrange(arrays), options))
+    return present(*results, arrays["query"].ndim, return_residual)
 
 
 def present(

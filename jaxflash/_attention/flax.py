@@ -10,7 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxflash._attention.dot_product import dot_product_attention
 from jaxflash._core import checks, dropout
 from jaxflash._core.arguments import arrange, check
-from jaxflash._core.keywords import FlaxOptions
+from jaxflash._core.keywords import DenseOptions
+from jaxflash._mods import arguments as mod_arguments
+from jaxflash._mods.arguments import Mods
+from jaxflash._mods.keywords import FlaxOptions
 from jaxflash._primitives.derivatives import attend
 
 _OPTIONS = [
@@ -100,8 +103,13 @@ def flax_attention(
         mask = checks.mask(mask, takes_floats=True)  # as Flax's are by default
     if bias is not None:
         bias = checks.bias(bias)
-    if options.get("query_offset") is None:
-        options["query_offset"] = _default_offset(query, key, mask is not None, options)
+    block_mask = options.pop("block_mask", None)
+    offset = mod_arguments.query_offset(block_mask, options.get("query_offset"))
+    functions = options.pop("mask_mod", None), options.pop("score_mod", None)
+    mods = mod_arguments.check(query.dtype, *functions, block_mask)
+    if offset is None:
+        offset = _default_offset(query, key, mask is not None, options, mods)
+    options["query_offset"] = offset
 
     rate = 0.0 if checks.flag("deterministic", deterministic) else dropout_rate
     dropout_key = None
@@ -115,15 +123,16 @@ def flax_attention(
         if array is not None
     }
     is_shared = checks.flag("broadcast_dropout", broadcast_dropout)
-    return _attend((query, key, value), pairs, rate, dropout_key, is_shared, options)
+    return _attend((query, key, value), pairs, rate, dropout_key, is_shared, options, mods)
 
 
 def _default_offset(
-    query: jax.Array, key: jax.Array, has_mask: bool, options: FlaxOptions
+    query: jax.Array, key: jax.Array, has_mask: bool, options: DenseOptions, mods: Mods
 ) -> int | None:
     """Flax's `is_causal` aligns the first query with the first key. It has no window or ALiBi."""
     ours = [name for name in ("local_window_size", "alibi_slopes") if options.get(name) is not None]
     used = ours + ["is_causal"] * checks.flag("is_causal", options.get("is_causal"))
+    used += ["a function of q_idx"] * mods.reads("q_idx")
     # With decode=True, Flax passes one query, its whole cache and a mask, but no position.
     if used and has_mask and query.shape[-3] == 1 and key.shape[-3] != 1:
         raise ValueError(
@@ -154,7 +163,8 @@ def _attend(
     rate: float,
     dropout_key: jax.Array | None,
     is_shared: bool,
-    options: FlaxOptions,
+    options: DenseOptions,
+    mods: Mods,
 ) -> jax.Array:
     query, key, value = tokens
     if query.ndim > 4:  # Mapping, unlike flattening, expands no mask or bias.
@@ -165,16 +175,24 @@ def _attend(
             own_key = dropout_key
             if own_key is not None and not is_shared:
                 own_key = jax.random.fold_in(own_key, jax.lax.axis_index(axis_name))
-            return _attend(tokens, shared | mapped, rate, own_key, is_shared, options)
+            return _attend(tokens, shared | mapped, rate, own_key, is_shared, options, mods)
 
         mapped = {name: array for name, array in pairs.items() if name not in shared}
         return jax.vmap(entry, axis_name=axis_name)(tokens, mapped)
 
     bias, mask = pairs.get("bias"), pairs.get("mask")
     arrays, static = check(
-        query, key, value, bias, mask, dropout_rate=rate, dropout_key=dropout_key, **options
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        dropout_rate=rate,
+        dropout_key=dropout_key,
+        has_mods=any(mods),
+        **options,
     )
-    operands = arrange(arrays)
+    operands, static = mod_arguments.attach(mods, arrange(arrays), static)
     if dropout_key is not None and is_shared:
         seeds = dropout.head_seeds(dropout_key, 1, 1)
         operands["dropout_seeds"] = jnp.broadcast_to(seeds, (1, query.shape[-2], 2))

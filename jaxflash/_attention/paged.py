@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxflash._attention.dot_product import present
 from jaxflash._core import checks
 from jaxflash._core.arguments import arrange, check_per_head, check_scale, integers
-from jaxflash._core.keywords import Implementation, PagedOptions, Window
+from jaxflash._core.keywords import Implementation, MaskMod, PagedOptions, ScoreMod, Window
 from jaxflash._core.operands import FP8, LARGEST_AXIS, Arrays, Options
+from jaxflash._mods import arguments as mod_arguments
 from jaxflash._primitives import primitives
 from jaxflash._sharding.explicit_mesh import without_reduced_axes
 
@@ -73,6 +74,8 @@ def paged_attention(
     descale: tuple[ArrayLike, ArrayLike] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Causal attention of each sequence's latest tokens over a paged cache. It has no gradient.
 
@@ -95,6 +98,9 @@ def paged_attention(
         scale: As in `dot_product_attention`, but only one number with `cu_seqlens_q`.
         descale: For a float8_e4m3fn cache alone: factors `(key, value)`, each a scalar or `[K]`,
             that turn stored values into real ones.
+        mask_mod: As in `dot_product_attention`. `b` is the sequence, and both positions count from
+            the start of its context. It can only hide more than the causal mask does.
+        score_mod: Likewise.
 
     Returns:
         The output `[B,T,N,Hv]` or `[total,N,Hv]`, in the query's dtype. With `return_residual`, a
@@ -127,12 +133,13 @@ def paged_attention(
         window_left=left,
         window_right=0,
     )
-    return _paged_attention(arrays, options, checks.flag("return_residual", return_residual))
+    mods = mod_arguments.check(query.dtype, mask_mod, score_mod)
+    return _paged_attention(arrays, mods, options, checks.flag("return_residual", return_residual))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _paged_attention(
-    arrays: Arrays, options: Options, return_residual: bool
+    arrays: Arrays, mods: mod_arguments.Mods, options: Options, return_residual: bool
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     if "query_starts" not in arrays:  # Each batch entry has one sequence.
         ranks = {"block_tables": 2, "context_lengths": 1, "sequence_slopes": 2}
@@ -140,7 +147,8 @@ def _paged_attention(
             name: jnp.expand_dims(array, 1) if ranks.get(name) == array.ndim else array
             for name, array in arrays.items()
         }
-    operands = jax.tree.map(without_reduced_axes, arrange(arrays))
+    operands, options = mod_arguments.attach(mods, arrange(arrays), options)
+    operands = jax.tree.map(without_reduced_axes, operands)
     return present(*primitives.paged(operands, options), arrays["query"].ndim, return_residual)
 
 

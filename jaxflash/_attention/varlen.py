@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 from jaxflash._attention.dot_product import present
 from jaxflash._core import checks
 from jaxflash._core.arguments import arrange, check
-from jaxflash._core.keywords import Implementation, VarlenOptions, Window
-from jaxflash._core.operands import Arrays, Options, needs_positions
+from jaxflash._core.keywords import Implementation, MaskMod, ScoreMod, VarlenOptions, Window
+from jaxflash._core.operands import Arrays, Options, is_empty, needs_positions
+from jaxflash._mods import arguments as mod_arguments
+from jaxflash._mods.arguments import Mods
 from jaxflash._native import packed
 from jaxflash._primitives.derivatives import attend
 
@@ -78,6 +80,8 @@ def varlen_attention(
     dropout_key: ArrayLike | None = None,
     deterministic_backward: bool = False,
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Attention within each of several sequences that lie end to end.
 
@@ -96,6 +100,9 @@ def varlen_attention(
         cu_seqlens_k: The same for the keys and values.
         alibi_slopes: `[N]`.
         descale: For float8_e4m3fn alone: factors `(query, key, value)`, each a scalar or `[K]`.
+        mask_mod: As in `dot_product_attention`. `b` is the sequence, `kv_idx` counts from its first
+            key, and its last query has the position of its last key.
+        score_mod: Likewise.
 
     Returns:
         The output `[total queries,N,Hv]`. With `return_residual`, a pair of that and the
@@ -132,12 +139,18 @@ def varlen_attention(
     is_aligned = cu_seqlens_q is cu_seqlens_k and query.shape[0] == key.shape[0]
     return_residual = checks.flag("return_residual", return_residual)
     bounds = {"query": query_bounds, "key": key_bounds}
-    return _varlen_attention(arrays, bounds, options, is_aligned, return_residual)
+    mods = mod_arguments.check(query.dtype, mask_mod, score_mod)
+    return _varlen_attention(arrays, bounds, mods, options, is_aligned, return_residual)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _varlen_attention(
-    arrays: Arrays, bounds: Arrays, options: Options, is_aligned: bool, return_residual: bool
+    arrays: Arrays,
+    bounds: Arrays,
+    mods: Mods,
+    options: Options,
+    is_aligned: bool,
+    return_residual: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     operands = arrange(arrays)
     totals = {side: arrays[side].shape[0] for side in bounds}
@@ -149,9 +162,31 @@ def _varlen_attention(
         operands[f"{side}_segments"], operands[f"{side}_lengths"] = segments[None], offsets[-1:]
         if needs_positions(operands, options) and not is_aligned:
             operands[f"{side}_shifts"] = shifts[segments + 1][None]
-    if packed.gains(totals["query"], totals["key"], bounds["key"].size - 1):
+    if any(mods) and not is_empty(operands):
+        mods = _within_sequences(mods, operands, bounds)
+        operands, options = mod_arguments.attach(mods, operands, options)
+    elif packed.gains(totals["query"], totals["key"], bounds["key"].size - 1):
         operands |= {f"{side}_starts": offsets[None] for side, offsets in bounds.items()}
     return present(*attend(operands, options), 3, return_residual)
+
+
+def _within_sequences(mods: Mods, operands: Arrays, bounds: Arrays) -> Mods:
+    """The functions, of indices into the packed arrays. Each side's terms depend on it alone."""
+    sequences, key_sequences = (
+        jnp.maximum(operands[f"{side}_segments"][0], 0) for side in ("query", "key")
+    )
+    starts, ends = bounds["key"], jnp.roll(bounds["key"], -1)
+    origins = jnp.roll(bounds["query"], -1) - (ends - starts)  # where position 0 would lie
+    positions = jnp.arange(sequences.size, dtype=jnp.int32) - origins[sequences]
+    key_positions = jnp.arange(key_sequences.size, dtype=jnp.int32) - starts[key_sequences]
+
+    def indices(_: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
+        load = functools.partial(
+            jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False
+        )
+        return load(sequences, i), h, load(positions, i), load(key_positions, j)
+
+    return mod_arguments.reindex(mods, indices, operands["query"].dtype)
 
 
 def _tokens(name: str, value: object) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash._core import checks, dropout, segments
-from jaxflash._core.keywords import DotProductOptions, PerHeadOptions
+from jaxflash._core.keywords import CheckedOptions, PerHeadOptions
 from jaxflash._core.operands import (
     LARGEST_OFFSET,
     LAYOUTS,
@@ -31,9 +31,14 @@ def check(
     value: ArrayLike,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    **given: Unpack[DotProductOptions],
+    *,
+    has_mods: bool = False,
+    **given: Unpack[CheckedOptions],
 ) -> tuple[Arrays, Options]:
-    """Checks the arguments of `dot_product_attention`, and gives the arrays their names."""
+    """Checks the arguments of `dot_product_attention`, and gives the arrays their names.
+
+    Functions and block masks are left to _mods/arguments.py.
+    """
     arrays = {
         "query": _tokens("query", query, "T,N,H"),
         "key": _tokens("key", key, "S,K,H"),
@@ -72,7 +77,7 @@ def check(
         query_offset = 0
     elif isinstance(query_offset, bool) or not isinstance(query_offset, int | np.integer):
         offsets = integers("query_offset", query_offset, {"[]": (), "[B]": (batch,)})
-        _refuse_wide_offsets(query_offset)
+        checks.refuse_wide_offsets(query_offset)
         query_offset = 0
     elif abs(int(query_offset)) > LARGEST_OFFSET:
         raise ValueError(f"query_offset must be at most 2**34 in size, got {query_offset}")
@@ -94,21 +99,11 @@ def check(
         dropout_rate=rate,
         deterministic=checks.flag("deterministic_backward", given.get("deterministic_backward")),
     )
-    if needs_positions(arrays, options):
-        if not is_placed:
-            _refuse_fewer_queries(queries, keys)
-        if offsets is not None:
-            arrays["query_offsets"] = offsets
+    if needs_positions(arrays, options) and not is_placed:
+        _refuse_fewer_queries(queries, keys)
+    if offsets is not None and (needs_positions(arrays, options) or has_mods):
+        arrays["query_offsets"] = offsets
     return arrays, options
-
-
-def _refuse_wide_offsets(offsets: ArrayLike) -> None:
-    """Unlike a length, an offset that saturates can change the results."""
-    host = checks.on_host(offsets)
-    if host is not None and not checks.fits(host, np.int32):
-        raise ValueError(
-            f"an array as query_offset must fit int32, got {host}. A Python int may reach 2**34."
-        )
 
 
 def _refuse_fewer_queries(queries: int, keys: int) -> None:

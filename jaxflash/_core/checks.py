@@ -83,6 +83,15 @@ def integer_array(name: str, value: object) -> jax.Array:
     return array if isinstance(array, jax.Array) else as_array(name, to_int32(array))
 
 
+def refuse_wide_offsets(offsets: object) -> None:
+    """Unlike a length, an offset that saturates can change the results."""
+    host = on_host(offsets)
+    if host is not None and not fits(host, np.int32):
+        raise ValueError(
+            f"an array as query_offset must fit int32, got {host}. A Python int may reach 2**34."
+        )
+
+
 def bias(value: object) -> jax.Array:
     host = on_host(value)
     if host is not None and host.dtype == np.float64 and not jax.config.jax_enable_x64:

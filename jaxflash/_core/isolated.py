@@ -21,10 +21,14 @@ Function = Callable[..., Sequence[jax.Array]]
 
 
 def run(
-    function: Function, results: Sequence[Shaped], arrays: Sequence[jax.Array]
+    function: Function,
+    results: Sequence[Shaped],
+    arrays: Sequence[jax.Array],
+    has_x64: bool = False,
 ) -> tuple[jax.Array, ...]:
     """`function(*arrays)`, typed like `results`. Only for code that will not be transformed."""
-    return tuple(_primitive.bind(*arrays, function=function, results=tuple(map(_plain, results))))
+    types = tuple(map(_plain, results))
+    return tuple(_primitive.bind(*arrays, function=function, results=types, has_x64=has_x64))
 
 
 def _plain(array: Shaped) -> ShapedArray:
@@ -36,9 +40,10 @@ def _lower(
     *values: ir.Value,
     function: Function,
     results: tuple[ShapedArray, ...],
+    has_x64: bool,
 ) -> Sequence[ir.Value]:
     types = cast(Sequence[ShapedArray], context.avals_in)
-    is_wide = any(array.dtype == np.float64 for array in types)
+    is_wide = has_x64 or any(array.dtype == np.float64 for array in types)
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(is_wide):
         context = context.replace(
             avals_in=list(map(_plain, types)),
@@ -49,5 +54,5 @@ def _lower(
 
 _primitive = Primitive("jaxflash_isolated")
 _primitive.multiple_results = True
-_primitive.def_abstract_eval(lambda *types, function, results: results)
+_primitive.def_abstract_eval(lambda *types, function, results, has_x64: results)
 mlir.register_lowering(_primitive, _lower)

@@ -4,13 +4,17 @@ Overloads take them as `**options: Unpack[...]`, from which editors list them on
 `return_residual` is not here, since it is what selects an overload.
 """
 
+from collections.abc import Callable
 from typing import Literal, TypedDict
 
+from jax import Array
 from jax.typing import ArrayLike
 
 Implementation = Literal["sm90", "sm80", "cpu", "xla"] | None
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike] | None
+MaskMod = Callable[[Array, Array, Array, Array], ArrayLike]
+ScoreMod = Callable[[Array, Array, Array, Array, Array], ArrayLike]
 
 
 class CommonOptions(TypedDict, total=False):
@@ -25,7 +29,12 @@ class PerHeadOptions(TypedDict, total=False):
     sinks: ArrayLike | None
 
 
-class PagedOptions(CommonOptions, PerHeadOptions, total=False):
+class _ModOptions(TypedDict, total=False):
+    mask_mod: MaskMod | None
+    score_mod: ScoreMod | None
+
+
+class PagedOptions(CommonOptions, PerHeadOptions, _ModOptions, total=False):
     cu_seqlens_q: ArrayLike | None
     descale: tuple[ArrayLike, ArrayLike] | None
 
@@ -40,7 +49,7 @@ class RingOptions(_TrainingOptions, total=False):
     segment_ids: SegmentIds
 
 
-class _OneDeviceOptions(_TrainingOptions, PerHeadOptions, total=False):
+class _OneDeviceOptions(_TrainingOptions, PerHeadOptions, _ModOptions, total=False):
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None
 
 
@@ -49,12 +58,12 @@ class VarlenOptions(_OneDeviceOptions, total=False):
     dropout_key: ArrayLike | None
 
 
-class FlaxOptions(_OneDeviceOptions, total=False):
+class DenseOptions(_OneDeviceOptions, total=False):
     query_seq_lengths: ArrayLike | None
     key_value_seq_lengths: ArrayLike | None
     query_offset: ArrayLike | None
     segment_ids: SegmentIds
 
 
-class DotProductOptions(FlaxOptions, VarlenOptions):
-    """Those of Flax's layers, and dropout under our own names."""
+class CheckedOptions(DenseOptions, VarlenOptions):
+    """Those of `dot_product_attention` but `block_mask`, which _mods/keywords.py adds."""

@@ -72,11 +72,8 @@ class Mod:
         """Open and free of meshes. Captured arrays come as `operands` describes them."""
         return _jaxpr_of(self)
 
-    @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
-        """For tracing it on types alone, whatever mesh and settings are in force."""
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(self.has_x64):
-            yield
+    def apart(self) -> contextlib.AbstractContextManager[None]:
+        return apart(self.has_x64)
 
     def __call__(
         self,
@@ -103,6 +100,13 @@ class Mod:
             for name, array, own in zip(self.operands, captured, self.body.types, strict=False)
         ]
         return jnp.asarray(release(steps.run(self.body, [*arguments, *scalars], bind)[0]))
+
+
+@contextlib.contextmanager
+def apart(has_x64: bool) -> Iterator[None]:
+    """For tracing on types alone, whatever mesh and settings are in force."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(has_x64):
+        yield
 
 
 def _bind_clamped(step: Step, inputs: Values) -> Values:

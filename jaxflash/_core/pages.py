@@ -9,7 +9,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxflash._core.operands import PER_KEY_HEAD, Arrays, batch_shape, layout_of, result_type
+from jaxflash._core.operands import (
+    PER_KEY_HEAD,
+    Arrays,
+    batch_shape,
+    is_captured,
+    layout_of,
+    result_type,
+)
 
 _CACHES = ("key_cache", "value_cache")
 
@@ -19,7 +26,8 @@ def run_flat(kernel: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
     batch = batch_shape("query", arrays["query"])
     pooled = _pool(arrays)
     shared = {name: pooled.pop(name) for name in _CACHES}
-    for name in PER_KEY_HEAD:  # Repeating one would cost a decoding step a launch.
+    # Repeating one of these would cost a decoding step a launch.
+    for name in (*PER_KEY_HEAD, *filter(is_captured, arrays)):
         if name in pooled and math.prod(batch_shape(name, pooled[name])) == 1:
             shared[name] = pooled.pop(name).reshape(1, arrays[name].shape[-1])
     entries = {}
@@ -70,11 +78,13 @@ def _ragged(entry: Arrays) -> Arrays:
     sequences = entry["context_lengths"].shape[0]
     buffers = {"query": entry["query"][None], "query_starts": entry["query_starts"]}
     for name, array in entry.items():
-        if name not in buffers:
+        if is_captured(name):
+            buffers[name] = array[None]
+        elif name not in buffers:
             rest = array.shape[1:] if layout_of(name).axes.startswith("Q") else array.shape
             buffers[_native_name(name)] = jnp.broadcast_to(array, (sequences, *rest))
     return buffers
 
 
 def _native_name(name: str) -> str:
-    return "alibi_slopes" if name == "sequence_slopes" else name
+    return {"sequence_slopes": "alibi_slopes", "sequence_indices": "batch_indices"}.get(name, name)

@@ -130,7 +130,7 @@ def _custom_jvp(step: Step, inputs: Values) -> Values:
     function = jax.custom_jvp(lambda *primals: _call(step.bodies[0], *primals))
 
     @function.defjvp
-    def push_forward(primals: Values, tangents: Values) -> tuple[Values, Values]:
+    def push_forward(primals: Values, tangents: Values) -> tuple[list[Any], list[Any]]:
         found = _call(step.bodies[1], *primals, *_of_floats(tangents))
         results = found[: len(step.outputs)]
         return results, _spread(found[len(results) :], results)

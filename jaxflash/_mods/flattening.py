@@ -33,7 +33,7 @@ class _Reader:
         self.captured: dict[int, tuple[Any, Any]] = {}  # each variable's array and type
 
     def body(self, jaxpr: Any, source: str) -> Body:
-        types = [variable.aval for variable in _open(jaxpr).invars]
+        types: list[Any] = [variable.aval for variable in _open(jaxpr).invars]
         inputs = [next(self.variables) for _ in types]
         outputs = self._inline(jaxpr, inputs, source)
         types = [aval for _, aval in self.captured.values()] + types

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash._core import steps
-from jaxflash._core.mod import INDICES, Mod
+from jaxflash._core.mod import INDICES, Mod, apart
 from jaxflash._core.steps import Atom, Body, Step
 from jaxflash._mods.flattening import flatten
 
@@ -65,6 +65,15 @@ def trace_score(function: Callable[..., ArrayLike], real: np.dtype) -> Closure:
         return result.astype(real)
 
     return _trace(checked, [jax.ShapeDtypeStruct((), real), *[INDEX] * 4])
+
+
+def trace_open(
+    mask_mod: Callable[..., jax.Array], captured: list[jax.ShapeDtypeStruct], has_x64: bool
+) -> Mod:
+    """For a function of our own, which takes a list of arrays before the indices."""
+    with apart(has_x64):
+        body, _ = flatten(jax.make_jaxpr(mask_mod)(captured, *[INDEX] * 4))
+    return Mod(body, False, has_x64)
 
 
 def _call(

@@ -47,7 +47,10 @@ def run(call: Call, rows: np.ndarray, arrays: Arrays) -> Arrays:
         decode_shardings=False,
     )
     # The options live in the callback, which the persistent cache's key cannot see.
-    with set_xla_metadata(jaxflash=f"{call.options} {names} {call.results}"):
+    options, about = call.options, f"{call.options} {names} {call.results}"
+    if options.has_mods:
+        about += f" {options.mods} {options.block_size} {options.block_heads}"
+    with set_xla_metadata(jaxflash=about):
         return dict(zip(call.results, partitioned(*arrays.values()), strict=True))
 
 
@@ -134,7 +137,7 @@ def _partition(
             return [found[name] for name in call.results]
 
         types = [result_type(name, dict(zip(names, arrays, strict=True))) for name in call.results]
-        return isolated.run(compute, types, arrays)
+        return isolated.run(compute, types, arrays, any(mod.has_x64 for mod in call.options.mods))
 
     return (
         jax.sharding.AbstractMesh((rows.size,), ("devices",)),

@@ -112,12 +112,14 @@ def _cast(results: Arrays, arrays: Arrays) -> Arrays:
 def _shifted(arrays: Arrays, first_query: jax.Array, options: Options) -> Arrays:
     """The operands that change when the queries are numbered from `first_query`."""
     shifted = {}
-    if needs_positions(arrays, options):
+    if needs_positions(arrays, options) or options.has_mods:
         none = jnp.zeros((1,) * (arrays["query"].ndim - 3), jnp.int32)
         room = np.iinfo(np.int32).max - first_query
         shifted["query_offsets"] = (
             jnp.minimum(arrays.get("query_offsets", none), room) + first_query
         )
+        if "blocks" in arrays:
+            shifted["first_queries"] = arrays.get("first_queries", none) + first_query
     if "query_lengths" in arrays:
         shifted["query_lengths"] = jnp.maximum(arrays["query_lengths"], 0) - first_query
     if "dropout_seeds" in arrays:

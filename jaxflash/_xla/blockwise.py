@@ -22,6 +22,7 @@ from jaxflash._core.operands import (
     result_type,
 )
 from jaxflash._core.varying import vary, varying_axes
+from jaxflash._mods import blocks
 from jaxflash._xla.tile import Tile
 
 _BLOCK = 128
@@ -77,6 +78,7 @@ def _over_blocks(
     block: Callable[[Tile], Arrays], arrays: Arrays, results: tuple[str, ...], options: Options
 ) -> Arrays:
     """Joins the blocks' results along the queries, and sums those that have no such axis."""
+    arrays, options = blocks.fold(arrays, options)
     queries = arrays["query"].shape[-3]
     if isinstance(queries, int) and queries <= _BLOCK:
         whole = block(Tile(arrays, options))
@@ -100,7 +102,7 @@ def _over_blocks(
         parts, updated = compute(start, first_live), {}
         for name, total in totals.items():
             if (axis := query_axis(name, total)) is None:
-                updated[name] = total + parts[name]
+                updated[name] = total + parts[name].astype(total.dtype)
             else:
                 updated[name] = jax.lax.dynamic_update_slice_in_dim(total, parts[name], start, axis)
         return updated, None

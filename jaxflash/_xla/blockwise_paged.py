@@ -15,6 +15,7 @@ from jaxflash._core.operands import (
     Arrays,
     Options,
     ceiling,
+    is_captured,
     is_empty,
     real_type,
     result_type,
@@ -43,6 +44,10 @@ def _flat(options: Options, buffers: Arrays) -> Arrays:
     return _over_keys(buffers, contexts - buffers["query"].shape[1], options)
 
 
+def _captured(buffers: Arrays) -> Arrays:
+    return {name: array for name, array in buffers.items() if is_captured(name)}
+
+
 def _nothing(buffers: Arrays) -> Arrays:
     """The results of queries that see no key, and have no sink."""
     real = real_type(buffers["query"].dtype)
@@ -68,7 +73,7 @@ def _ragged(buffers: Arrays, options: Options) -> Arrays:
     owners = _owners(chunk_ends, chunks.size)
     firsts = starts[owners] + (chunks - first_chunks[owners]) * size
     rows = firsts[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
-    dense = {name: buffers[name] for name in ("key_cache", "value_cache")}
+    dense = {name: buffers[name] for name in ("key_cache", "value_cache")} | _captured(buffers)
     dense |= {name: buffers[name][owners] for name in _OF_SEQUENCE if name in buffers}
     dense["query"] = jnp.take(buffers["query"][0], rows, axis=0, mode="clip")
     remaining = ends[owners] - firsts  # of the sequence's queries; none in a spare chunk
@@ -105,6 +110,7 @@ def _over_keys(buffers: Arrays, offsets: jax.Array, options: Options) -> Arrays:
     shared = {name: x for name, x in buffers.items() if name in ("query", *_OF_SEQUENCE)}
     for name in ("sinks", "block_tables", "context_lengths"):
         shared.pop(name, None)
+    shared |= _captured(buffers)
 
     def by_token(rows: jax.Array) -> jax.Array:
         return jnp.swapaxes(rows, 1, 2)[..., None]
@@ -113,6 +119,8 @@ def _over_keys(buffers: Arrays, offsets: jax.Array, options: Options) -> Arrays:
         row_max, row_sum, output = state
         start = index * _KEYS
         block = shared | _gather(buffers, start, lengths) | {"query_offsets": offsets - start}
+        if options.has_mods:
+            block["first_keys"] = start[None]
         part = blockwise.forward(block, ("output", "lse", "lse_remainder"), options)
         new_max = jnp.maximum(row_max, part["lse"])
         shift = jnp.where(new_max == -jnp.inf, 0, new_max)

@@ -25,16 +25,16 @@ def score_rule(
         logits *= descales
     if softcap := options.softcap:
         logits = softcap * jnp.tanh(logits / softcap)
-    logits = _rounded(logits)
+    logits = rounded(logits)
     if (bias := operand("bias")) is not None:
         logits += bias
     if (slopes := operand("alibi_slopes")) is not None:
-        logits -= _rounded(slopes * distances())
+        logits -= rounded(slopes * distances())
     return logits
 
 
 @jax.custom_jvp
-def _rounded(product: jax.Array) -> jax.Array:
+def rounded(product: jax.Array) -> jax.Array:
     """Keeps a product out of a fused multiply-add, which the compiler may form in one pass alone.
 
     A huge logit must be the same number wherever it is computed.
@@ -43,4 +43,4 @@ def _rounded(product: jax.Array) -> jax.Array:
     return jnp.where(~jnp.isnan(product), product, jnp.nan)
 
 
-_rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[0]))
+rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))

@@ -7,8 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash._core import dropout, remainders
-from jaxflash._core.operands import LARGEST_AXIS, OPEN_WINDOW, Arrays, Options, layout_of, real_type
-from jaxflash._xla.score import score_rule
+from jaxflash._core.operands import (
+    LARGEST_AXIS,
+    OPEN_WINDOW,
+    Arrays,
+    Options,
+    is_captured,
+    layout_of,
+    real_type,
+)
+from jaxflash._xla import pairs
+from jaxflash._xla.score import rounded, score_rule
 
 _FAR = LARGEST_AXIS + 1  # beyond the distance between any query's index and any key's
 
@@ -46,7 +55,9 @@ class Tile:
         query = arrays["query"]
         self.options, self.rank, self.real = options, query.ndim, real_type(query.dtype)
         self.arrays = {
-            name: array.astype(self.real) if layout_of(name).differentiable else array
+            name: array.astype(self.real)
+            if layout_of(name).differentiable and not is_captured(name)
+            else array
             for name, array in arrays.items()
         }
         if "output_remainder" in arrays:
@@ -91,7 +102,8 @@ class Tile:
     def output_and_sum(self) -> tuple[jax.Array, jax.Array]:
         logits = self._logits()
         exponents = logits - self._softmax_shift() - self._operand("lse_remainder")
-        if self.options.has_all_keys and self.options.implementation != "xla":
+        may_differ = self.options.implementation != "xla" or self.options.score_mod
+        if self.options.has_all_keys and may_differ:
             exponents -= self._log_row_sum(jax.lax.stop_gradient(exponents))
         # A hidden key stays so beside a log-sum-exp of NaN.
         probabilities = jnp.exp(jnp.where(logits == -jnp.inf, -jnp.inf, exponents))
@@ -121,7 +133,8 @@ class Tile:
     def _log_row_sum(self, exponents: jax.Array) -> jax.Array:
         """The logarithm of a row's total probability, which is zero but for rounding.
 
-        A kernel rounded the dot products in its own way, and a large one's last bit counts.
+        A kernel rounded the dot products in its own way, and a large one's last bit counts. The
+        compiler may likewise round a user's function differently in each pass.
         """
         of_sink = jnp.log(jax.lax.stop_gradient(self.sink_share()))[..., None]
         excess = jnp.logaddexp(jax.nn.logsumexp(exponents, -1, keepdims=True), of_sink)
@@ -202,7 +215,19 @@ class Tile:
             visible &= self._operand("query_segments") == self._operand("key_segments")
         if "mask" in self.arrays:
             visible &= self.arrays["mask"]
+        if options.mask_mod:
+            visible &= pairs.mask(options.mask_mod, self.arrays, self._indices())
         return visible
+
+    def _indices(self) -> list[jax.Array]:
+        """The b, h, q_idx and kv_idx of users' functions."""
+        zero = jnp.zeros((1,) * self.rank, jnp.int32)
+        b, h, offset, first_key = (
+            self._operand(name) if name in self.arrays else zero
+            for name in ("batch_indices", "query_heads", "query_offsets", "first_keys")
+        )
+        positions = self.queries + offset + self.options.query_offset
+        return [b, h, positions + first_key, self.keys + first_key]
 
     def _distances(self) -> jax.Array:
         offset, constant = self._run_time_offset(), self.options.query_offset
@@ -221,6 +246,11 @@ class Tile:
             # Products across segments may overflow, and would spoil the derivatives below.
             products = jnp.where(visible, products + self.poison["T"] + self.poison["S"], 0)
         logits = score_rule(products, self.options, self._optional, self._distances)
+        if mod := self.options.score_mod:
+            visible &= logits != -jnp.inf  # What a bias hides stays hidden.
+            logits = rounded(pairs.score(mod, self.arrays, self._indices(), logits, visible))
+            if "query_segments" in self.arrays:  # The function may have dropped it.
+                logits += self.poison["T"] + self.poison["S"]
         return jnp.where(visible, logits, -jnp.inf)
 
     def _weigh_values(self, weights: jax.Array) -> jax.Array:

@@ -1,0 +1,12 @@
+"""The types of keyword options that include a `BlockMask`. _core/keywords.py has the others."""
+
+from jaxflash._core.keywords import DenseOptions, VarlenOptions
+from jaxflash._mods.block_mask import BlockMask
+
+
+class FlaxOptions(DenseOptions, total=False):
+    block_mask: BlockMask | None
+
+
+class DotProductOptions(FlaxOptions, VarlenOptions):
+    """Those of Flax's layers, and dropout under our own names."""

@@ -1,0 +1,76 @@
+"""Holds calls with functions to the dense reference, which gets them as a mask and a bias."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxflash
+from tests.support.cases import TOKENS, coin, cotangents, expect, normal
+from tests.support.comparison import Expected
+
+REACH = 5
+
+
+def grid(batch, heads, queries, keys, offset=0):
+    """b, h, q_idx and kv_idx for every pair, `[B,N,T,S]`."""
+    b, h, i, j = np.indices((batch, heads, queries, keys))
+    return b, h, i + np.reshape(offset, (-1, 1, 1, 1)), j
+
+
+def captured(batch, heads, keys):
+    """The arrays of `functions`."""
+    return normal(6, (batch, heads, 2 * REACH + 1)), coin(7, (batch, keys), 0.7)
+
+
+def is_visible(keeps, b, h, q_idx, kv_idx):
+    return keeps[b, kv_idx] & ((q_idx - kv_idx + h) % 3 != 0)
+
+
+def place(b, h, q_idx, kv_idx):
+    """Where a pair's bias lies in the table."""
+    return b, h, (q_idx - kv_idx).clip(-REACH, REACH) + REACH
+
+
+def functions(table, keeps):
+    """Options that read every index, a float array and a boolean one."""
+    table, keeps = jnp.asarray(table), jnp.asarray(keeps)
+    return dict(
+        mask_mod=lambda *indices: is_visible(keeps, *indices),
+        score_mod=lambda score, *indices: score + table[place(*indices)].astype(score.dtype),
+    )
+
+
+def attention(query, key, value, table, keeps, **options):
+    return jaxflash.dot_product_attention(query, key, value, **functions(table, keeps), **options)
+
+
+def summed_into(table, places, bias):
+    """The expected gradient of a table, from that of the bias `table[places]`."""
+
+    def add(terms):
+        total = np.zeros(table.shape)
+        np.add.at(total, places, terms)
+        return total
+
+    deviation = np.sqrt(add(bias.deviation**2))
+    return Expected("table", table.dtype, add(bias.exact), add(bias.plain_error), deviation)
+
+
+def expected_of(query, key, value, table, keeps, *, mask=True, bias=0, **options):
+    """What the reference gives for `functions(table, keeps)`."""
+    batch, queries, heads, _ = query.shape
+    indices = grid(batch, heads, queries, key.shape[1], options.get("query_offset", 0))
+    mask, bias = mask & is_visible(keeps, *indices), bias + table[place(*indices)]
+    found = expect(query, key, value, mask=mask, bias=bias, **options)
+    return found | {"table": summed_into(table, place(*indices), found["bias"])}
+
+
+def with_gradients(attention):
+    """From `attention(query, key, value, table, *rest)` to its output and four gradients."""
+
+    def step(query, key, value, table, *rest, cotangent=None):
+        output, pullback = jax.vjp(lambda *x: attention(*x, *rest), query, key, value, table)
+        gradients = pullback(cotangents(query, value)[0] if cotangent is None else cotangent)
+        return dict(zip(("output", *TOKENS, "table"), (output, *gradients), strict=True))
+
+    return step
