@@ -17,13 +17,17 @@ endfunction()
 # jaxflash._cpu
 
 jaxflash_add_module(_cpu python/cpu_module.cc ffi/cpu_handlers.cc ffi/write_rows.cc
-  cpu/dispatch.cc cpu/forward_plan.cc cpu/instruction_set.cc cpu/parallel.cc cpu/segments.cc)
+  cpu/dispatch.cc cpu/forward_plan.cc cpu/instruction_set.cc cpu/parallel.cc cpu/segments.cc
+  cpu/classifier.cc cpu/functions.cc cpu/gradient_sums.cc cpu/interpreter.cc cpu/schedule.cc)
+# Without this, a choice between two floats is a branch, and its loop is not vectorised.
+set_source_files_properties(cpu/gradient_sums.cc PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 # Compiles the one CPU kernel once more, into a namespace of its own, with further flags.
 function(jaxflash_add_instruction_set name)
   add_library(cpu_${name} OBJECT cpu/kernel/kernels.cc)
   target_compile_definitions(cpu_${name} PRIVATE JAXFLASH_INSTRUCTION_SET=${name})
-  target_compile_options(cpu_${name} PRIVATE -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_compile_options(cpu_${name} PRIVATE -O3 -ffp-contract=fast -fno-trapping-math
+                         -fno-math-errno ${ARGN})
   target_link_libraries(_cpu PRIVATE cpu_${name})
 endfunction()
 

@@ -89,6 +89,11 @@ struct Mask {
     return kRows == Side::kQueries ? row + offset : row - offset;
   }
 
+  // A query's position as users' functions get it: with no shift, and wrapped around to 32 bits.
+  JAXFLASH_INLINE int32_t position(int b, int query) const {
+    return static_cast<int32_t>(query + query_offset + (query_offsets ? query_offsets[b] : 0));
+  }
+
   // The columns that the window, the offsets and the lengths leave to a row, for any `row >= 0`.
   template <Side kRows>
   JAXFLASH_INLINE Interval interval(int b, int row) const {

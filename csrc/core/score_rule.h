@@ -2,6 +2,7 @@
 // visible.
 //
 //   x = scale * q.k;   x = softcap * tanh(x / softcap);   x += bias - alibi_slope * |distance|
+//   x = score_mod(x)
 //
 // The distance is a column less the row's `Mask::diagonal`. The cap comes first so that a large
 // negative bias still hides a key.
@@ -108,6 +109,9 @@ struct Doubts {
 //   each_with_bias(visit)     calls `visit(value&, bias)`
 //   head_terms(pair), distance(pair)
 //   take_slope(pair, slope)   gets the logit's derivative by the scaled dot product, unless it is 1
+//
+// A back end that runs users' functions (core/program.h) also has `has_score_mod()` and
+// `apply_score_mod()`. It takes their derivative itself, between the softmax's and the bias's.
 template <class Real, unsigned kOptions = kAnyOptions>
 class ScoreRule {
  public:
@@ -181,6 +185,13 @@ class ScoreRule {
         x = Math::multiply_add(-slope, Math::abs(pairs.distance(pair)), x);
       });
     }
+
+    if constexpr (requires { pairs.apply_score_mod(); }) {
+      if (pairs.has_score_mod()) {
+        if (factor != 1) apply_factor();
+        pairs.apply_score_mod();
+      }
+    }
     return factor;
   }
 
@@ -195,12 +206,14 @@ class ScoreRule {
   //
   //   keep_by_segments(sees)          hides each pair unless `sees(row's id, column's id)`
   //   keep_by_elements(array, sees)   likewise with `sees(element)`, of an array of bytes
+  //   keep_by_mask_mod()              if its back end runs users' functions
   template <class Pairs>
   JAXFLASH_KERNEL_INLINE static void hide(const Mask& mask, Doubts doubts, Pairs&& pairs) {
     if (doubts.segments) pairs.keep_by_segments([](auto a, auto b) { return same_segment(a, b); });
     if (kOptions & kMaskArray && doubts.mask_array) {
       pairs.keep_by_elements(mask.array, [](auto element) { return element != 0; });
     }
+    if constexpr (requires { pairs.keep_by_mask_mod(); }) pairs.keep_by_mask_mod();
   }
 
  private:

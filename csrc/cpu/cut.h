@@ -5,6 +5,11 @@
 
 namespace jaxflash::cpu {
 
+// A block of queries meets one tile of keys at a time. Both begin at multiples of their size, so
+// that sums have one order however a call is cut into parts.
+inline constexpr int kBlockQueries = 128;
+inline constexpr int kTileKeys = 64;
+
 // Every piece but the last has `step` elements.
 struct Cut {
   int size;

@@ -98,11 +98,16 @@ void clear(void* data, int64_t elements, DType dtype) {
   if (data && elements > 0) std::memset(data, 0, elements * size_of(dtype));
 }
 
-void run_plan(const ForwardCall& call, const ForwardPlan& plan, const Threads& threads) {
-  const SegmentIndex segments(call.attention);
+Prepared prepare(const Attention& attention, const Mods& mods, const Kernels& kernel) {
+  return {SegmentIndex(attention), Functions(mods, attention.shape, attention.dtype, kernel.loops)};
+}
+
+void run_plan(const ForwardCall& call, const Mods& mods, const ForwardPlan& plan,
+              const Threads& threads) {
   const Kernels& kernel = kernels();
+  const Prepared prepared = prepare(call.attention, mods, kernel);
   run_tasks(worthwhile(threads, plan.work()), plan.tasks(), [&](int64_t i, Scratch& scratch) {
-    kernel.forward(call, segments, plan.task(i), scratch);
+    kernel.forward(call, prepared, plan.task(i), scratch);
   });
   if (plan.merges().empty()) return;
   run_tasks(worthwhile(threads, plan.merge_work()), plan.merges().size(),
@@ -130,29 +135,31 @@ bool has_rows(const Shape& shape) { return shape.heads > 0 && shape.queries > 0;
 
 }  // namespace
 
-void forward(const ForwardCall& call, const Threads& threads) {
+void forward(const ForwardCall& call, const Mods& mods, const Threads& threads) {
   if (!has_rows(call.attention.shape)) return;
-  run_plan(call, ForwardPlan(call.attention, nullptr, nullptr), threads);
+  run_plan(call, mods, ForwardPlan(call.attention, nullptr, nullptr), threads);
 }
 
-void paged(const PagedCall& call, const Threads& threads) {
+void paged(const PagedCall& call, const Mods& mods, const Threads& threads) {
   const Attention& attention = call.forward.attention;
   if (!has_rows(attention.shape)) return;
   const ForwardPlan plan(attention, &call.pages, call.query_starts);
-  run_plan(call.forward, plan, threads);
+  run_plan(call.forward, mods, plan, threads);
   if (!call.query_starts) return;
   const auto write_padding = attention.dtype == DType::kFloat64 ? pad<double> : pad<float>;
   write_padding(call.forward, {0, plan.tokens().begin});
   write_padding(call.forward, {plan.tokens().end, attention.shape.queries});
 }
 
-void backward(const BackwardCall& call, const Threads& all_threads) {
+void backward(const BackwardCall& call, const Mods& mods, const Threads& all_threads) {
   const Shape& shape = call.attention.shape;
   const Threads threads = worthwhile(all_threads, backward_work(shape));
-  const SegmentIndex segments(call.attention);
-  const auto computing = [&, kernel = kernels().backward](Gradients gradients) {
-    return [&, kernel, gradients](const Part& part, Scratch& scratch) {
-      kernel(call, segments, part, gradients, scratch);
+  const Kernels& kernel = kernels();
+  const Prepared prepared = prepare(call.attention, mods, kernel);
+  GradientSums sums(mods, real_scalar(call.attention.dtype));
+  const auto computing = [&](Gradients gradients) {
+    return [&, gradients](const Part& part, Scratch& scratch) {
+      kernel.backward(call, prepared, part, gradients, scratch);
     };
   };
 
@@ -164,9 +171,11 @@ void backward(const BackwardCall& call, const Threads& all_threads) {
       clear(gradient.data, gradient.token_stride() * shape.keys * shape.batch,
             call.attention.dtype);
     }
+    sums.write();
     return;
   }
 
+  GradientSums* of_captures = sums.is_wanted() ? &sums : nullptr;
   const bool of_queries = call.query_gradient.data || call.scale_gradient;
   const bool of_keys = call.key_gradient.data || call.value_gradient.data;
   // The bias's gradient comes along with the query's if no two of those tasks share an element.
@@ -174,15 +183,19 @@ void backward(const BackwardCall& call, const Threads& all_threads) {
                        bias.heads == shape.heads && bias.queries == shape.queries;
 
   if (of_queries && of_keys && shape.keys > 0 && prefers_one_pass(shape, threads)) {
-    for_key_pieces(threads, shape, whole(shape.keys), computing({true, true, of_bias}));
+    for_key_pieces(threads, shape, whole(shape.keys),
+                   computing({true, true, of_bias, of_captures}));
   } else {
-    if (of_queries) for_query_blocks(threads, shape, computing({true, false, of_bias}));
+    if (of_queries || of_captures) {
+      for_query_blocks(threads, shape, computing({of_queries, false, of_bias, of_captures}));
+    }
     if (of_keys) {
       const Cut keys = cut_keys(shape, int64_t{shape.batch} * shape.key_heads, threads);
       for_key_pieces(threads, shape, keys, computing({.of_keys = true}));
     }
   }
   if (bias.data && !of_bias) for_bias_pieces(threads, shape, bias, computing({.of_bias = true}));
+  sums.write();
 }
 
 }  // namespace jaxflash::cpu

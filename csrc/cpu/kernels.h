@@ -2,15 +2,12 @@
 #pragma once
 
 #include "core/call.h"
+#include "cpu/cut.h"
+#include "cpu/functions.h"
 #include "cpu/parallel.h"
 #include "cpu/segments.h"
 
 namespace jaxflash::cpu {
-
-// A block of queries meets one tile of keys at a time. Both begin at multiples of their size, so
-// that sums have one order however a call is cut into parts.
-inline constexpr int kBlockQueries = 128;
-inline constexpr int kTileKeys = 64;
 
 // A box in [B,N,T,S]. Its queries begin at a block and its keys at a tile.
 struct Part {
@@ -51,13 +48,21 @@ struct Gradients {
   bool of_queries = false;  // and of the scale; the part must have every key
   bool of_keys = false;     // and of the values; it must have every query of one key head
   bool of_bias = false;     // added to what is there
+  GradientSums* of_captures = nullptr;  // the part must have every key
+};
+
+// What a call prepares for all its tasks.
+struct Prepared {
+  SegmentIndex segments;
+  Functions functions;
 };
 
 struct Kernels {
-  void (*forward)(const ForwardCall&, const SegmentIndex&, const ForwardTask&, Scratch&);
+  void (*forward)(const ForwardCall&, const Prepared&, const ForwardTask&, Scratch&);
   // Writes the results of a block whose pieces of keys have all run. The task is the first piece's.
   void (*merge)(const ForwardCall&, const ForwardTask&, int pieces, Scratch&);
-  void (*backward)(const BackwardCall&, const SegmentIndex&, const Part&, Gradients, Scratch&);
+  void (*backward)(const BackwardCall&, const Prepared&, const Part&, Gradients, Scratch&);
+  Loops loops;
 };
 
 namespace portable {

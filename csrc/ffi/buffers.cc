@@ -11,6 +11,9 @@ namespace {
 using xla::ffi::AnyBuffer;
 using xla::ffi::DataType;
 
+constexpr std::string_view kCapture = "capture_";
+constexpr std::string_view kGradient = "_gradient";
+
 enum class Type {
   kQuery,
   kQuerys,
@@ -145,7 +148,11 @@ Status Buffers::add(std::string_view names, const List& list) {
       const Role role = row.role(pass_, platform_);
       return row.name == name && role != kUnused && is_result(role) == kResults;
     });
-    if (!known) return invalid_argument("this call takes no ", kind, " named '", name, "'");
+    const bool is_capture = name.starts_with(kCapture) && name.ends_with(kGradient) == kResults &&
+                            (!kResults || pass_ == Pass::kBackward);
+    if (!known && !is_capture) {
+      return invalid_argument("this call takes no ", kind, " named '", name, "'");
+    }
     if (has(name)) return invalid_argument(name, " is given twice");
     auto buffer = list.template get<AnyBuffer>(index);
     if (!buffer.has_value()) return invalid_argument(name, ": ", buffer.error().message());
@@ -275,6 +282,44 @@ void Buffers::point(Score& score) const {
   for (const Row& row : kTable) {
     if (row.member) score.*row.member = data(row.name);
   }
+}
+
+Status Buffers::read_captures(Mods& mods) const {
+  int unread = 0;
+  for (const Named& named : buffers_) unread += named.name.starts_with(kCapture);
+  for (int& count = mods.capture_count; unread > 0; ++count, --unread) {
+    if (count == Mods::kMaxCaptures)
+      return invalid_argument("a call takes at most ", count, " captures");
+    std::string name = std::string(kCapture) + std::to_string(count);
+    const AnyBuffer* array = find(name);
+    if (!array)
+      return invalid_argument(name, " is missing, but other captures or gradients follow");
+    const AnyBuffer::Dimensions shape = array->dimensions();
+    if (shape.size() != 1 || shape[0] < 1 || shape[0] > INT32_MAX) {
+      return invalid_argument(name, " has shape [", joined(shape, ","),
+                              "], expected one axis of 1 to ", INT32_MAX);
+    }
+    // In the order of ScalarType, and then those that are bytes.
+    const std::vector<DataType> types = {DataType::S32, DataType::S64, DataType::F32,
+                                         DataType::F64, DataType::U8,  DataType::PRED};
+    const int64_t type =
+        std::find(types.begin(), types.end(), array->element_type()) - types.begin();
+    if (type == std::ssize(types))
+      return invalid_argument(name, " has a type other than ", joined(types, ", "));
+    const bool has_bytes = type > static_cast<int64_t>(ScalarType::kFloat64);
+    Capture& capture = mods.captures[count] = {
+        array->untyped_data(), static_cast<int>(shape[0]),
+        has_bytes ? ScalarType::kInt32 : static_cast<ScalarType>(type), has_bytes};
+
+    const AnyBuffer* gradient = find(name += kGradient);
+    if (!gradient) continue;
+    JAXFLASH_TRY(check_type({name, "", Type::kReal}, *gradient));
+    if (!(gradient->dimensions() == shape))
+      return invalid_argument(name, " differs in shape from its array");
+    capture.gradient = gradient->untyped_data();
+    --unread;
+  }
+  return {};
 }
 
 Shape Buffers::shape() const {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/program.h"
 #include "core/score.h"
 #include "core/tensor.h"
 #include "host/status.h"
@@ -29,6 +30,8 @@ class Buffers {
               xla::ffi::RemainingRets results);
 
   void point(Score& score) const;  // at those of its arrays that the table gives a member
+  // The operands `capture_0`, `capture_1` and so on, and their gradients. They have no rows.
+  Status read_captures(Mods& mods) const;
   Shape shape() const;
   DType dtype(std::string_view name) const;           // of a float buffer that is present
   int extent(std::string_view name, int axis) const;  // of a buffer that is present

@@ -8,14 +8,16 @@
 namespace jaxflash::ffi {
 namespace {
 
-template <class Call, void (*kRun)(const Call&, const cpu::Threads&)>
+template <class Call, void (*kRun)(const Call&, const Mods&, const cpu::Threads&)>
 xla::ffi::Error run(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs operands,
                     xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
-  return handle<Call>({Platform::kCpu, operands, results, attributes}, [&](const Call& call) {
-    kRun(call, {static_cast<int>(pool.num_threads()),
-                [&](std::function<void()> work) { pool.Schedule(std::move(work)); }});
-    return Status();
-  });
+  return handle<Call>(
+      {Platform::kCpu, operands, results, attributes}, [&](const Call& call, const Mods& mods) {
+        kRun(call, mods, {static_cast<int>(pool.num_threads()), [&](std::function<void()> work) {
+                            pool.Schedule(std::move(work));
+                          }});
+        return Status();
+      });
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, (run<ForwardCall, cpu::forward>), binding<xla::ffi::ThreadPool>());

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/verifier.h"
+
 namespace jaxflash::ffi {
 namespace {
 
@@ -147,6 +149,33 @@ Status read_attention(const Frame& frame, const Buffers& buffers, Attention& att
   return read_dropout(frame, buffers, attention.dropout);
 }
 
+Status read_program(const Frame& frame, std::string_view name, Purpose purpose, ScalarType real,
+                    Mods& mods) {
+  if (!frame.attributes.contains(name)) return {};
+  xla::ffi::Span<const int64_t> words;
+  JAXFLASH_TRY(read(frame, name, words));
+  constexpr size_t kWords = sizeof(Instruction) / sizeof(int64_t);
+  const size_t size = words.size() / kWords;
+  if (words.size() % kWords != 0 || size == 0 || size > Program::kMaxSize) {
+    return invalid_argument(name, " has ", words.size(), " words, expected ", kWords,
+                            " for each of 1 to ", Program::kMaxSize, " instructions");
+  }
+  (purpose == Purpose::kMask ? mods.mask : mods.score) = {
+      reinterpret_cast<const Instruction*>(words.begin()), static_cast<int>(size)};
+  const Flaw flaw = Verifier(mods, purpose, real).run();
+  if (!flaw.reason) return {};
+  return invalid_argument("instruction ", flaw.index, " of ", name, " ", flaw.reason);
+}
+
+Status read_mods(const Frame& frame, const Buffers& buffers, Purpose of_score, Mods& mods) {
+  JAXFLASH_TRY(buffers.read_captures(mods));
+  const ScalarType real = real_scalar(buffers.dtype("query"));
+  JAXFLASH_TRY(read_program(frame, "mask_program", Purpose::kMask, real, mods));
+  JAXFLASH_TRY(read_program(frame, "score_program", of_score, real, mods));
+  if (!mods.capture_count || mods.mask.size || mods.score.size) return {};
+  return invalid_argument("capture_0 needs a mask_program or a score_program");
+}
+
 void read_results(const Buffers& buffers, ForwardCall& call) {
   call.output = buffers.tokens("output");
   call.lse = buffers.data("lse");
@@ -179,16 +208,18 @@ Status check_gradient_heads(Platform platform, const Shape& shape, int heads) {
 
 }  // namespace
 
-Status decode(const Frame& frame, ForwardCall& call) {
+Status decode(const Frame& frame, ForwardCall& call, Mods& mods) {
   Buffers buffers;
   JAXFLASH_TRY(read_buffers(frame, Pass::kForward, buffers));
+  JAXFLASH_TRY(read_mods(frame, buffers, Purpose::kScore, mods));
   read_results(buffers, call);
   return read_attention(frame, buffers, call.attention);
 }
 
-Status decode(const Frame& frame, PagedCall& call) {
+Status decode(const Frame& frame, PagedCall& call, Mods& mods) {
   Buffers buffers;
   JAXFLASH_TRY(read_buffers(frame, Pass::kPaged, buffers));
+  JAXFLASH_TRY(read_mods(frame, buffers, Purpose::kScore, mods));
   read_results(buffers, call.forward);
   Attention& attention = call.forward.attention;
   JAXFLASH_TRY(read_common(frame, buffers, "key_cache", "value_cache", attention));
@@ -203,9 +234,10 @@ Status decode(const Frame& frame, PagedCall& call) {
   return {};
 }
 
-Status decode(const Frame& frame, BackwardCall& call) {
+Status decode(const Frame& frame, BackwardCall& call, Mods& mods) {
   Buffers buffers;
   JAXFLASH_TRY(read_buffers(frame, Pass::kBackward, buffers));
+  JAXFLASH_TRY(read_mods(frame, buffers, Purpose::kScoreAndGradients, mods));
   JAXFLASH_TRY(read_attention(frame, buffers, call.attention));
   JAXFLASH_TRY(read(frame, "deterministic", call.deterministic));
   call.output = buffers.tokens("output");

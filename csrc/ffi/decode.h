@@ -3,8 +3,10 @@
 
 #include <exception>
 #include <new>
+#include <type_traits>
 
 #include "core/call.h"
+#include "core/program.h"
 #include "ffi/buffers.h"
 #include "host/status.h"
 #include "xla/ffi/api/ffi.h"
@@ -18,9 +20,9 @@ struct Frame {
   xla::ffi::Dictionary attributes;
 };
 
-Status decode(const Frame& frame, ForwardCall& call);
-Status decode(const Frame& frame, PagedCall& call);
-Status decode(const Frame& frame, BackwardCall& call);
+Status decode(const Frame& frame, ForwardCall& call, Mods& mods);
+Status decode(const Frame& frame, PagedCall& call, Mods& mods);
+Status decode(const Frame& frame, BackwardCall& call, Mods& mods);
 
 xla::ffi::Error to_error(const Status& status);
 
@@ -36,13 +38,19 @@ xla::ffi::Error guard(const Run& run) {
   }
 }
 
-// Decodes a call and hands it to `run`.
+// Decodes a call and hands it to `run`, with its functions if `run` takes those.
 template <class Call, class Run>
 xla::ffi::Error handle(const Frame& frame, const Run& run) {
-  return guard([&] {
+  return guard([&]() -> Status {
     Call call;
-    const Status status = decode(frame, call);
-    return status.ok() ? run(call) : status;
+    Mods mods;
+    JAXFLASH_TRY(decode(frame, call, mods));
+    if constexpr (std::is_invocable_v<Run, Call&, Mods&>) {
+      return run(call, mods);
+    } else {
+      if (!mods.mask.size && !mods.score.size) return run(call);
+      return unsupported("these kernels take no mask_program or score_program");
+    }
   });
 }
 

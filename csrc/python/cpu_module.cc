@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/program.h"
 #include "cpu/instruction_set.h"
 #include "ffi/buffers.h"
 #include "host/architectures.h"
@@ -13,7 +14,12 @@ NB_MODULE(_cpu, module) {
   module.def("instruction_sets", &jaxflash::cpu::instruction_sets);
   module.def("instruction_set", &jaxflash::cpu::instruction_set);
   module.def("select_instruction_set", &jaxflash::cpu::select_instruction_set);
-  // Python has copies of these two, which the tests compare.
+  // Python has copies of these, which the tests compare.
   module.def("buffer_axes", &jaxflash::ffi::Buffers::axes);
   module.def("serves", &jaxflash::serves);
+#define JAXFLASH_OPCODE(name, form) #name " "
+  module.attr("opcodes") = JAXFLASH_OPCODES(JAXFLASH_OPCODE);
+#undef JAXFLASH_OPCODE
+  module.attr("longest_program") = jaxflash::Program::kMaxSize;
+  module.attr("most_captures") = jaxflash::Mods::kMaxCaptures;
 }

@@ -19,13 +19,15 @@ from jaxflash._core.operands import (
     batch_shape,
     ceiling,
     has_plain_scores,
+    is_captured,
     layout_of,
     primal_of,
     real_type,
     result_type,
     sum_to,
 )
-from jaxflash._native import gpus, loader, packed, workspace
+from jaxflash._mods import blocks
+from jaxflash._native import gpus, loader, packed, programs, workspace
 from jaxflash._xla import blockwise
 
 LARGEST_CUDA_HEAD = 256
@@ -41,7 +43,7 @@ _ENOUGH_BLOCKS = 512
 _LARGEST_ACCUMULATED_HEAD = 128  # on Hopper
 _ARCHITECTURES: dict[str | None, int] = {"sm80": 80, "sm90": 90}
 
-Attributes = dict[str, np.generic | bool]
+Attributes = dict[str, np.generic | np.ndarray | bool]
 Types = dict[str, jax.ShapeDtypeStruct]
 
 # An exported program needs only the import. With no usable build, the first native call says why.
@@ -54,6 +56,7 @@ def run(
     kind: str, platform: str, arrays: Arrays, results: tuple[str, ...], options: Options
 ) -> Arrays:
     """The "forward" or the "backward" pass, or a "paged" call."""
+    arrays, options = blocks.fold(arrays, options)
     if kind == "paged":
         return pages.run_flat(functools.partial(_paged, platform, options), arrays)
     function = _forward if kind == "forward" else _backward
@@ -65,6 +68,7 @@ def run(
 def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
     if arrays["query"].dtype == FP8 and not _takes_fp8(platform, arrays, options):
         arrays = arrays | {name: arrays[name].astype(jnp.bfloat16) for name in _TOKENS}  # exactly
+    arrays, mods = programs.split(arrays, batch_shape("query", arrays["query"]), options)
     buffers, attributes = _flatten(platform, arrays, options)
     if platform == "cuda" and packed.takes(buffers, results):
         flat = packed.run(functools.partial(_paged, platform, options), buffers)
@@ -73,7 +77,7 @@ def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
         types = {name: result_type(name, buffers) for name in results}
         if platform == "cuda":
             types["workspace"] = workspace.forward(buffers)
-        flat = _fence(platform, _call(loader.FORWARD_TARGET, buffers, types, attributes))
+        flat = _fence(platform, _call(loader.FORWARD_TARGET, buffers, types, attributes, mods))
     return {name: _unflatten(name, flat[name], arrays) for name in results}
 
 
@@ -86,17 +90,18 @@ def _takes_fp8(platform: str, arrays: Arrays, options: Options) -> bool:
 
 
 def _paged(platform: str, options: Options, buffers: Arrays) -> Arrays:
+    buffers, mods = programs.split(buffers, buffers["context_lengths"].shape, options)
     types = {name: result_type(name, buffers) for name in RESULTS}
     if platform == "cuda":
         types["workspace"] = workspace.paged(buffers)
         buffers = {name: _aligned(name, array) for name, array in buffers.items()}
-    flat = _call(loader.PAGED_TARGET, buffers, types, _shared_attributes(options))
+    flat = _call(loader.PAGED_TARGET, buffers, types, _shared_attributes(options), mods)
     return _fence(platform, flat)
 
 
 def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
     """Gradients that are sums come in the real type."""
-    can_fuse = set(_FUSED_GRADIENTS)
+    can_fuse = {*_FUSED_GRADIENTS, *filter(is_captured, results)}
     if platform == "cuda" and options.deterministic and _has_broadcast_bias(arrays):
         can_fuse.remove("bias_gradient")  # The kernel would sum it with atomics.
     gradients: Arrays = {}
@@ -112,7 +117,8 @@ def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: 
 def _fused_backward(
     platform: str, arrays: Arrays, results: tuple[str, ...], options: Options
 ) -> Arrays:
-    buffers, attributes = _flatten(platform, packed.without_starts(arrays), options)
+    others, mods = programs.split(arrays, batch_shape("query", arrays["query"]), options, results)
+    buffers, attributes = _flatten(platform, packed.without_starts(others), options)
     query, key, value = buffers["query"], buffers["key"], buffers["value"]
     batch, queries, heads, head_size = query.shape
     real = real_type(query.dtype)
@@ -129,6 +135,8 @@ def _fused_backward(
         types["bias_gradient"] = jax.ShapeDtypeStruct(buffers["bias"].shape, real)
     if "scales_gradient" in results:
         types["scale_gradient"] = jax.ShapeDtypeStruct((batch, heads, queries), real)
+    for name in mods.gradients.values():
+        types[name] = jax.ShapeDtypeStruct(mods.captures[primal_of(name)].shape, real)
 
     if platform == "cuda":
         one_kernel = (
@@ -146,7 +154,7 @@ def _fused_backward(
     # The CPU's sums have one order whatever is asked.
     attributes["deterministic"] = platform == "cuda" and options.deterministic
 
-    flat = _fence(platform, _call(loader.BACKWARD_TARGET, buffers, types, attributes))
+    flat = _fence(platform, _call(loader.BACKWARD_TARGET, buffers, types, attributes, mods))
     if "scale_gradient" in flat:
         flat["scales_gradient"] = jnp.sum(flat["scale_gradient"], (1, 2))
     for name in _KEY_GRADIENTS:
@@ -154,11 +162,22 @@ def _fused_backward(
             _, keys, parts, size = flat[name].shape
             grouped = flat[name].reshape(batch, keys, key.shape[2], parts // key.shape[2], size)
             flat[name] = jnp.sum(grouped.astype(real), 3)
-    return {name: _unflatten(name, flat[name], arrays) for name in results}
+
+    def gradient(name: str) -> jax.Array:
+        if not is_captured(name):
+            return _unflatten(name, flat[name], arrays)
+        shape = arrays[primal_of(name)].shape
+        is_read = name in mods.gradients
+        return flat[mods.gradients[name]].reshape(shape) if is_read else jnp.zeros(shape, real)
+
+    return {name: gradient(name) for name in results}
 
 
-def _call(target: str, buffers: Arrays, types: Types, attributes: Attributes) -> Arrays:
+def _call(
+    target: str, buffers: Arrays, types: Types, attributes: Attributes, mods: programs.Programs
+) -> Arrays:
     loader.register()
+    buffers, attributes = buffers | mods.captures, attributes | mods.attributes
     call = jax.ffi.ffi_call(target, list(types.values()))
     flat = call(
         *buffers.values(), operands=",".join(buffers), results=",".join(types), **attributes

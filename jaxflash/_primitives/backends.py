@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxflash._core.checks import check_token_dtype
 from jaxflash._core.operands import FP8, Kernel, Options, Shaped, is_empty, name_of
+from jaxflash._mods import lowering
 from jaxflash._native import calls, gpus, loader
 from jaxflash._xla import blockwise, blockwise_paged
 
@@ -60,6 +61,13 @@ def describe_backend(dtype: DTypeLike = jnp.bfloat16, device: jax.Device | None 
     return f"cuda, {dtype.name} at full precision ({device.device_kind})"
 
 
+def check_mods(options: Options) -> None:
+    """Refuses a function that kernels cannot run, on whichever device the call will be."""
+    if options.implementation != "xla":
+        for mod in options.mods:
+            lowering.check(mod)
+
+
 def choose_kernel(
     kind: str, platform: str | None, arrays: Mapping[str, Shaped], options: Options
 ) -> Kernel:
@@ -74,7 +82,7 @@ def choose_kernel(
         )
     if implementation == "xla" or platform is None or kind == "tangent" or is_empty(arrays):
         return BLOCKWISE[kind]
-    if options.has_mods:
+    if options.has_mods and platform == "cuda":
         if implementation in ("sm80", "sm90"):
             raise ValueError(
                 f'implementation="{implementation}" takes no mask_mod, score_mod or block_mask. '

@@ -112,6 +112,7 @@ def _bind_by_name(kind: str, arrays: Arrays, results: Names, options: Options) -
 def _abstract_eval(
     *types: ShapedArray, names: Names, results: Names, options: Options
 ) -> list[ShapedArray]:
+    backends.check_mods(options)
     by_name = dict(zip(names, types, strict=True))
 
     def describe(name: str) -> ShapedArray:

@@ -24,7 +24,7 @@ LAYERS = {
     "cuda/kernels/decode": (*TILES, "cuda/kernels/sm80"),
     "cuda/launch": ("core", "host", "cuda/kernels"),
     "ffi": ("core", "host", "cpu", "cuda/launch", "xla"),
-    "python": ("host", "cpu", "cuda/launch", "ffi"),
+    "python": ("core", "host", "cpu", "cuda/launch", "ffi"),
 }
 # Each of these has a form for device code alone, which needs no host compiler.
 DEVICE_HEADERS = {

@@ -13,14 +13,17 @@ namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET {
 template <class Real>
 class Backward {
  public:
-  Backward(const BackwardCall& call, const Part& part, Gradients wanted, Scratch& scratch)
+  Backward(const BackwardCall& call, const Functions& functions, const Part& part, Gradients wanted,
+           Scratch& scratch)
       : call_(call),
         attention_(call.attention),
         shape_(attention_.shape),
         part_(part),
         wanted_(wanted),
         owned_keys_(wanted.of_keys ? part.keys.end - part.keys.begin : 0),
-        logits_(scratch, attention_),
+        mods_(scratch, functions, true),
+        capture_sums_(wanted.of_captures, scratch),
+        logits_(scratch, attention_, mods_),
         tile_(scratch, shape_),
         query_rows_(take_matrix<Real>(scratch, kBlockQueries, shape_.head_size)),
         cotangent_rows_(take_matrix<Real>(scratch, kBlockQueries, shape_.value_size)),
@@ -62,13 +65,16 @@ class Backward {
 
   void run_block(int head) {
     for (int s = 0; s < block_.count; ++s) start(s);
-    block_.for_tiles(attention_.mask, part_.keys, [&](Interval tile, const Interval* visible) {
-      tile_.read(attention_, part_.b, head, tile);
-      for (int s = 0; s < block_.count; ++s) {
-        if (!visible[s].empty()) differentiate(s, visible[s], visible[s].begin - tile.begin);
-      }
-      if (wanted_.of_keys) add_to_keys(tile, visible);
-    });
+    block_.for_tiles(attention_.mask, mods_, part_.keys,
+                     [&](Interval tile, const Interval* visible) {
+                       tile_.read(attention_, part_.b, head, tile);
+                       for (int s = 0; s < block_.count; ++s) {
+                         if (!visible[s].empty())
+                           differentiate(s, visible[s], visible[s].begin - tile.begin);
+                       }
+                       if (wanted_.of_keys) add_to_keys(tile, visible);
+                     });
+    capture_sums_.finish_block();
     if (!wanted_.of_queries) return;
     for (int s = 0; s < block_.count; ++s) finish(s);
   }
@@ -140,6 +146,7 @@ class Backward {
     } else {
       through_softmax(s, p, ds, count, 1, [](Reals x, int, int) { return x; });
     }
+    if (mods_.has_score()) mods_.differentiate_score(ds, s, keys, capture_sums_);
     if (wanted_.of_bias) add_to_bias(strip, keys, ds);
     if (logits_.has_slopes()) {
       update(ds, count, [slopes = logits_.slopes()](Reals dx, int row, int lane) {
@@ -236,6 +243,8 @@ class Backward {
   const Part part_;
   const Gradients wanted_;
   const int owned_keys_;
+  BlockMods<Real> mods_;
+  BlockSums capture_sums_;
   Logits<Real> logits_;
   KeyTile<Real> tile_;
 

@@ -10,11 +10,13 @@ namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET {
 template <class Real, class Products>
 class Forward {
  public:
-  Forward(const ForwardCall& call, const ForwardTask& task, Scratch& scratch)
+  Forward(const ForwardCall& call, const Functions& functions, const ForwardTask& task,
+          Scratch& scratch)
       : call_(call),
         task_(task),
         attention_(call.attention),
-        logits_(scratch, attention_),
+        mods_(scratch, functions, task.part.head_count() == 1),
+        logits_(scratch, attention_, mods_),
         tile_(scratch, attention_.shape, task.pages),
         products_(scratch, attention_.shape),
         weights_(take_matrix<Real>(scratch, kTileKeys, kWidth)) {
@@ -25,12 +27,14 @@ class Forward {
     const Part& part = task_.part;
     block_.locate(attention_.mask, segments, part);
     for (int s = 0; s < block_.count; ++s) start(s);
-    block_.for_tiles(attention_.mask, part.keys, [&](Interval tile, const Interval* visible) {
-      tile_.read(attention_, part.b, part.heads.begin, tile);
-      for (int s = 0; s < block_.count; ++s) {
-        if (!visible[s].empty()) attend(s, visible[s], visible[s].begin - tile.begin);
-      }
-    });
+    block_.for_tiles(attention_.mask, mods_, part.keys,
+                     [&](Interval tile, const Interval* visible) {
+                       tile_.read(attention_, part.b, part.heads.begin, tile);
+                       for (int s = 0; s < block_.count; ++s) {
+                         if (!visible[s].empty())
+                           attend(s, visible[s], visible[s].begin - tile.begin);
+                       }
+                     });
     for (int s = 0; s < block_.count; ++s) finish(s);
   }
 
@@ -114,6 +118,7 @@ class Forward {
   const ForwardCall& call_;
   const ForwardTask& task_;
   Attention attention_;  // with the sequence's own mask
+  BlockMods<Real> mods_;
   Logits<Real> logits_;
   KeyTile<Real> tile_;
   Products products_;

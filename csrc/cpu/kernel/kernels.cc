@@ -2,26 +2,29 @@
 
 #include "cpu/kernel/backward.h"
 #include "cpu/kernel/forward.h"
+#include "cpu/kernel/loops.h"
 
 namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET {
 namespace {
 
 template <class Real>
-void forward_in(const ForwardCall& call, const SegmentIndex& segments, const ForwardTask& task,
+void forward_in(const ForwardCall& call, const Prepared& prepared, const ForwardTask& task,
                 Scratch& scratch) {
   if (task.part.rows() <= NarrowProducts<Real>::kMaxQueries) {
-    Forward<Real, NarrowProducts<Real>>(call, task, scratch).run(segments);
+    Forward<Real, NarrowProducts<Real>>(call, prepared.functions, task, scratch)
+        .run(prepared.segments);
   } else {
-    Forward<Real, WideProducts<Real>>(call, task, scratch).run(segments);
+    Forward<Real, WideProducts<Real>>(call, prepared.functions, task, scratch)
+        .run(prepared.segments);
   }
 }
 
-void forward(const ForwardCall& call, const SegmentIndex& segments, const ForwardTask& task,
+void forward(const ForwardCall& call, const Prepared& prepared, const ForwardTask& task,
              Scratch& scratch) {
   if (call.attention.dtype == DType::kFloat64) {
-    forward_in<double>(call, segments, task, scratch);
+    forward_in<double>(call, prepared, task, scratch);
   } else {
-    forward_in<float>(call, segments, task, scratch);
+    forward_in<float>(call, prepared, task, scratch);
   }
 }
 
@@ -33,17 +36,17 @@ void merge(const ForwardCall& call, const ForwardTask& task, int pieces, Scratch
   }
 }
 
-void backward(const BackwardCall& call, const SegmentIndex& segments, const Part& part,
+void backward(const BackwardCall& call, const Prepared& prepared, const Part& part,
               Gradients wanted, Scratch& scratch) {
   if (call.attention.dtype == DType::kFloat64) {
-    Backward<double>(call, part, wanted, scratch).run(segments);
+    Backward<double>(call, prepared.functions, part, wanted, scratch).run(prepared.segments);
   } else {
-    Backward<float>(call, part, wanted, scratch).run(segments);
+    Backward<float>(call, prepared.functions, part, wanted, scratch).run(prepared.segments);
   }
 }
 
 }  // namespace
 
-const Kernels kKernels = {forward, merge, backward};
+const Kernels kKernels = {forward, merge, backward, {kRowSize, find_loop}};
 
 }  // namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET

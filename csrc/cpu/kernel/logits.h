@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/score_rule.h"
+#include "cpu/kernel/mods.h"
 #include "cpu/kernel/strip.h"
 
 namespace jaxflash::cpu::JAXFLASH_INSTRUCTION_SET {
@@ -20,8 +21,9 @@ struct VectorMath {
 template <class Real>
 class Logits {
  public:
-  Logits(Scratch& scratch, const Attention& attention)
+  Logits(Scratch& scratch, const Attention& attention, BlockMods<Real>& mods)
       : attention_(attention),
+        mods_(mods),
         rule_(attention, ScoreConstants<Real>::of(attention.score)),
         by_query_(take_matrix<Real>(scratch, kStrip<Real>, kTileKeys)),
         elements_(take_matrix<Real>(scratch, kTileKeys, kStrip<Real>)),
@@ -108,6 +110,17 @@ class Logits {
     Reals distance(Pair pair) const { return Real(pair.row) - centers_[pair.lane / kLanes<Real>]; }
     void take_slope(Pair pair, Reals slope) const { store(slopes_[pair.row] + pair.lane, slope); }
 
+    bool has_score_mod() const { return logits_.mods_.has_score(); }
+    void apply_score_mod() const { logits_.mods_.apply_score(x_, strip_.number, keys_); }
+
+    JAXFLASH_INLINE void keep_by_mask_mod() const {
+      const BlockMods<Real>& mods = logits_.mods_;
+      if (!mods.is_partial(strip_.number)) return;
+      keep([&mods, s = strip_.number, first = keys_.begin](int row, int lane) {
+        return mods.sees(s, first + row, lane);
+      });
+    }
+
     JAXFLASH_INLINE void keep_by_segments(auto sees) const {
       keep([&](int row, int lane) {
         const Integer<Real> id = attention_.mask.keys.segment(strip_.queries.b, keys_.begin + row);
@@ -167,6 +180,7 @@ class Logits {
   };
 
   const Attention& attention_;
+  BlockMods<Real>& mods_;
   const ScoreRule<Real> rule_;
   Matrix<Real> by_query_;
   Matrix<Real> elements_;

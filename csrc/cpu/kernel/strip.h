@@ -17,6 +17,7 @@ struct Strip {
   // The part's first head, the first lane's query, and the number of lanes in use. With a single
   // head, as in the backward pass, these are consecutive tokens.
   TokenRun queries;
+  int number;  // in its block
   bool one_head;
   int head_steps[kWidth];   // from `queries.head`
   int query_steps[kWidth];  // from `queries.first`
@@ -39,6 +40,7 @@ struct Strip {
     const int b = part.b;
     queries = {b, part.heads.begin, part.query_of(first_row),
                smaller(kWidth, part.rows() - first_row)};
+    number = first_row / kWidth;
     one_head = part.head_count() == 1;
     reach = {};
     common = {0, kMaxAxis};
@@ -131,15 +133,19 @@ struct Block {
   }
 
   // Calls `use(tile, visible)` for each tile within `keys` that is not wholly hidden, where `tile`
-  // is the hull of `visible`, the keys that each strip needs.
+  // is the hull of `visible`, the keys that each strip needs. `mods` are the task's BlockMods.
   template <class Use>
-  void for_tiles(const Mask& mask, Interval keys, const Use& use) const {
+  void for_tiles(const Mask& mask, auto& mods, Interval keys, const Use& use) const {
     keys = intersection(keys, reach);
-    for (int first = keys.begin / kTileKeys * kTileKeys; first < keys.end; first += kTileKeys) {
+    if (keys.empty()) return;
+    mods.start_block(mask, *this);
+    for (int first = keys.begin / kTileKeys * kTileKeys;
+         (first = mods.start_tile(first, keys.end)) < keys.end; first += kTileKeys) {
       Interval tile;
       Interval visible[kMaxStrips];
       for (int s = 0; s < count; ++s) {
         visible[s] = strips[s].visible(mask, {first, first + kTileKeys});
+        if (mods.has_mask() && !visible[s].empty()) visible[s] = mods.visible(s, visible[s]);
         tile = hull(tile, visible[s]);
       }
       if (!tile.empty()) use(tile, visible);
