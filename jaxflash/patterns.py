@@ -30,6 +30,8 @@ __all__ = [
     "tile_order",
 ]
 
+_LARGEST = np.iinfo(np.int32).max
+
 
 def causal(b: Array, h: Array, q_idx: Array, kv_idx: Array) -> Array:
     """The `mask_mod` of `is_causal=True`, to combine with others."""
@@ -38,11 +40,13 @@ def causal(b: Array, h: Array, q_idx: Array, kv_idx: Array) -> Array:
 
 def and_masks(*masks: MaskMod) -> MaskMod:
     """Keeps the pairs that all the masks keep."""
+    _check_functions("and_masks", masks)
     return lambda *indices: functools.reduce(operator.and_, (f(*indices) for f in masks), True)
 
 
 def or_masks(*masks: MaskMod) -> MaskMod:
     """Keeps the pairs that any of the masks keeps."""
+    _check_functions("or_masks", masks)
     return lambda *indices: functools.reduce(operator.or_, (f(*indices) for f in masks), False)
 
 
@@ -55,7 +59,7 @@ def prefix_lm(length: ArrayLike) -> MaskMod:
     _check_integers("length", length, 0)
 
     def mask_mod(b: Array, h: Array, q_idx: Array, kv_idx: Array) -> Array:
-        return (kv_idx <= q_idx) | (kv_idx < _of_entry(length, 0, b))
+        return (kv_idx <= q_idx) | (kv_idx < _of_entry(length, 0, b).astype(np.int32))
 
     return mask_mod
 
@@ -178,15 +182,16 @@ def draft_tree(parents: ArrayLike, start: ArrayLike) -> MaskMod:
     """
     _check_integers("parents", parents, 1)
     _check_integers("start", start, 0)
-    parents = jnp.asarray(parents)
-    count = parents.shape[-1]
-    drafts = jnp.arange(count, dtype=parents.dtype).reshape((1,) * parents.ndim + (count,))
+    parents = jnp.asarray(parents).astype(np.int32)
+    if not (count := parents.shape[-1]):
+        return causal
+    drafts = jnp.arange(count, dtype=np.int32).reshape((1,) * parents.ndim + (count,))
     sees = (drafts == drafts.mT) | (drafts == parents[..., None])
     for _ in range(count.bit_length()):  # Each round doubles the depth that it covers.
         sees = sees @ sees
 
     def mask_mod(b: Array, h: Array, q_idx: Array, kv_idx: Array) -> Array:
-        first = _of_entry(start, 0, b)
+        first = _of_entry(start, 0, b).astype(np.int32)
         is_ancestor = _of_entry(sees, 2, b, q_idx - first, kv_idx - first)
         return (kv_idx <= q_idx) & ((kv_idx < first) | is_ancestor)
 
@@ -232,8 +237,7 @@ def _t5_buckets(distances: np.ndarray, count: int, max_distance: int) -> np.ndar
 def _of_entry(array: ArrayLike, rank: int, b: Array, *indices: Array) -> Array:
     """An element of an array that has `rank` axes, or a batch axis before those."""
     array = jnp.asarray(array)
-    element = array[indices] if array.ndim == rank else array[b, *indices]
-    return element if element.dtype == bool else element.astype(np.int32)
+    return array[indices] if array.ndim == rank else array[b, *indices]
 
 
 def _check_integers(name: str, value: ArrayLike, rank: int) -> None:
@@ -246,10 +250,22 @@ def _check_integers(name: str, value: ArrayLike, rank: int) -> None:
         )
 
 
+def _check_functions(name: str, masks: Sequence[object]) -> None:
+    for mask in masks:
+        if not callable(mask):
+            raise TypeError(
+                f"each argument of {name} must be a function, got {type(mask).__name__}"
+            )
+
+
 def _check_positive(name: str, value: object, smallest: int = 1) -> None:
-    """A traced number passes."""
-    if isinstance(value, float) or (isinstance(value, int | np.integer) and value < smallest):
-        raise ValueError(f"{name} must be an integer of at least {smallest}, got {value}")
+    """Any integer in a JAX array passes, since it may be traced."""
+    if isinstance(value, Array) and value.ndim == 0 and jnp.issubdtype(value.dtype, jnp.integer):
+        return
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not smallest <= int(value) <= _LARGEST:
+        raise ValueError(f"{name} must lie between {smallest} and {_LARGEST}, got {value}")
 
 
 def _per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:

@@ -163,6 +163,7 @@ def dot_product_attention(
             [A few such calls](api.md#errors) pass in `jax.nn`.
         RuntimeError: If this build has no kernels for the GPU.
     """
+    mod_arguments.refuse_misplaced(bias, mask)
     arrays, options = check(
         query,
         key,

@@ -99,6 +99,7 @@ def flax_attention(
             "query, key and value must have the same batch axes, "
             f"got shapes {query.shape}, {key.shape} and {value.shape}"
         )
+    mod_arguments.refuse_misplaced(bias, mask)
     if mask is not None:
         mask = checks.mask(mask, takes_floats=True)  # as Flax's are by default
     if bias is not None:

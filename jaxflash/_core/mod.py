@@ -40,6 +40,9 @@ class Mod:
     def __repr__(self) -> str:
         return f"Mod({hashlib.sha256(repr(self.body).encode()).hexdigest()[:32]})"
 
+    def __deepcopy__(self, memo: object) -> "Mod":
+        return self  # JAX would not know a copy of a primitive.
+
     @property
     def scalars(self) -> tuple[str, ...]:
         return ("score", *INDICES) if self.has_score else INDICES

@@ -16,6 +16,7 @@ from jaxflash._core.keywords import MaskMod, ScoreMod
 from jaxflash._core.operands import Arrays, Options, is_empty, real_type
 from jaxflash._mods import blocks
 from jaxflash._mods.block_mask import BlockMask
+from jaxflash._mods.sharded import replicated
 from jaxflash._mods.tracing import Closure, trace_mask, trace_score
 
 _INT32 = np.iinfo(np.int32)
@@ -47,6 +48,16 @@ def check(
     if block_mask is not None and (held := block_mask.mask_mod) is not None:
         mask = held if mask is None else _both(held, mask)
     return Mods(mask, score, block_mask)
+
+
+def refuse_misplaced(bias: object, mask: object) -> None:
+    """For the arguments that take arrays."""
+    if callable(bias):
+        raise TypeError("bias must be an array, got a function. Pass it as score_mod.")
+    if callable(mask):
+        raise TypeError("mask must be an array, got a function. Pass it as mask_mod.")
+    if isinstance(mask, BlockMask):
+        raise TypeError("mask must be an array, got a BlockMask. Pass it as block_mask.")
 
 
 def _both(first: Closure, second: Closure) -> Closure:
@@ -95,7 +106,7 @@ def attach(mods: Mods, operands: Arrays, options: Options) -> tuple[Arrays, Opti
         for (name, own), array in zip(
             function.mod.operands.items(), function.captured, strict=True
         ):
-            array = _replicated(array if function is score else jax.lax.stop_gradient(array))
+            array = replicated(array if function is score else jax.lax.stop_gradient(array))
             added[name] = array.astype(own.dtype).reshape(1, array.size)
     if mods.reads("b") and "query_starts" in operands and "context_lengths" in operands:
         sequences = operands["context_lengths"].shape[-1]
@@ -125,10 +136,3 @@ def _attach_blocks(mask: BlockMask, operands: Arrays, options: Options) -> tuple
             f"block_mask was made for (B, N, T, S) = {mask.shape}, but the call has {sizes}"
         )
     return {}, options
-
-
-def _replicated(array: jax.Array) -> jax.Array:
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))

@@ -1,7 +1,7 @@
 """`BlockMask` and `create_block_mask`."""
 
 import dataclasses
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import jax
 import numpy as np
@@ -72,33 +72,52 @@ class BlockMask:
 
     @property
     def density(self) -> float:
-        """The share of pairs that are visible. It cannot be read while the mask is traced.
+        """The share of pairs that are visible, or of blocks for a mask of those.
 
         For a function, it is estimated from a sample if there are more than 2**20 pairs. For
         indices, the keys are taken to end with the last block that is named.
+
+        Raises:
+            ValueError: If the mask is traced, or is a stack of masks such as `jax.vmap` returns.
         """
-        if self.mask_mod is None:
-            return picture.mean(self._host_blocks())
-        return picture.density(self.mask_mod, self._sizes(), self._offsets())
+        if not self._is_concrete():
+            raise ValueError(
+                "density needs the values of a single BlockMask, which this one does not hold. "
+                "Read it outside jax.jit, and of one mask from a stack."
+            )
+        if self.mask_mod is not None:
+            return picture.density(self.mask_mod, self._sizes(), self._offsets())
+        if self.indices is not None:
+            return picture.density_of_indices(self._host_indices())
+        return picture.mean(jax.device_get(self.blocks))
 
     def __repr__(self) -> str:
         given = self.indices if self.blocks is None else self.blocks
         about = f"shape={self.shape}"
         if self.mask_mod is None:
             about = f"block_size={self.block_size}, shape={getattr(given, 'shape', None)}"
-        if not all(map(_is_known, jax.tree.leaves(self))) or not self._has_known_sizes():
-            return f"BlockMask({about}, traced)"
-        if self.mask_mod is None:
-            blocks = self._host_blocks()
-            grid = blocks[0, 0] if blocks.size else np.zeros((0, 0), bool)
-        else:
+        if not self._is_concrete():
+            return f"BlockMask({about})"
+        if self.mask_mod is not None:
             grid = picture.sample(self.mask_mod, self._sizes(), self._offsets())
+        elif self.indices is not None:
+            grid = picture.of_indices(self._host_indices())
+        else:
+            grid = picture.of_blocks(jax.device_get(self.blocks))
         return "\n".join([f"BlockMask({about}, density={self.density:.1%})", *picture.draw(grid)])
 
-    def _has_known_sizes(self) -> bool:
-        if self.shape is None:
-            return self.blocks is not None or self.indices is not None
-        return all(isinstance(size, int) for size in self._sizes())
+    def _is_concrete(self) -> bool:
+        """Transformations put anything in a pytree's leaves, and add axes to them."""
+        if self.mask_mod is None:
+            given = self.indices if self.blocks is None else self.blocks
+            return _is_known(given) and given.ndim == 4
+        own = zip(self.mask_mod.captured, self.mask_mod.mod.operands.values(), strict=True)
+        offsets = self.query_offsets
+        return (
+            all(_is_known(array) and array.shape == traced.shape for array, traced in own)
+            and (self.query_offset is not None or (_is_known(offsets) and offsets.ndim < 2))
+            and all(isinstance(size, int) for size in self._sizes())
+        )
 
     def _sizes(self) -> Shape:
         assert self.shape is not None
@@ -108,14 +127,12 @@ class BlockMask:
         offsets = self.query_offset if self.query_offsets is None else self.query_offsets
         return np.asarray(jax.device_get(offsets)).astype(np.int32).reshape(-1)
 
-    def _host_blocks(self) -> np.ndarray:
-        if self.indices is None:
-            return np.asarray(jax.device_get(self.blocks))
-        indices = np.asarray(jax.device_get(self.indices)).astype(np.int64)
-        last = min(int(indices.max(initial=-1)), LARGEST_AXIS // _SMALLEST_BLOCK)
-        blocks = np.zeros((*indices.shape[:3], last + 2), bool)
-        np.put_along_axis(blocks, np.where((indices < 0) | (indices > last), -1, indices), True, 3)
-        return blocks[..., :-1]
+    def _host_indices(self) -> np.ndarray:
+        """With -1 for repeats, and for blocks that no call can have."""
+        assert self.block_size is not None
+        indices = np.sort(checks.to_int32(np.asarray(jax.device_get(self.indices))))
+        is_new = np.diff(indices.clip(min=-1), prepend=-1) > 0
+        return np.where(is_new & (indices <= LARGEST_AXIS // self.block_size[1]), indices, -1)
 
 
 def create_block_mask(
@@ -131,7 +148,8 @@ def create_block_mask(
         N: The number of query heads, or None for any.
         T: The number of queries.
         S: The number of keys.
-        query_offset: As in `dot_product_attention`. A call that has none takes this one.
+        query_offset: As in `dot_product_attention`. A call that has none takes this one. A
+            call's own replaces it, but an int that differs from a nonzero one here is refused.
     """
     batch = None if B is None else _size("B", B)
     heads = None if N is None else _size("N", N)
@@ -145,7 +163,7 @@ def create_block_mask(
     return dataclasses.replace(mask, query_offsets=offsets)
 
 
-def _is_known(leaf: object) -> bool:
+def _is_known(leaf: object) -> TypeGuard[jax.Array]:
     is_array = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
     return is_array and getattr(leaf, "is_fully_addressable", True)
 

@@ -16,6 +16,7 @@ from jaxflash._core import checks
 from jaxflash._core.mod import Mod
 from jaxflash._core.operands import Arrays, Options, Shape, ceiling
 from jaxflash._mods.block_mask import BlockMask
+from jaxflash._mods.sharded import replicated
 from jaxflash._mods.tracing import INDEX, trace_open
 
 
@@ -44,15 +45,12 @@ def operand(mask: BlockMask, sizes: Shape, key_heads: int) -> jax.Array:
 
 
 def _scatter(indices: jax.Array, columns: int) -> jax.Array:
-    sharding = jax.typeof(indices).sharding
-    if any(sharding.spec):
-        indices = jax.sharding.reshard(indices, sharding.update(spec=jax.P()))
-
-    def row(own: jax.Array) -> jax.Array:
-        hidden = jnp.zeros_like(own, bool, shape=(columns,))
-        return hidden.at[jnp.where(own < 0, columns, own)].set(True, mode="drop")
-
-    return jax.vmap(jax.vmap(jax.vmap(row)))(indices)
+    """Skipped indices go to one more column."""
+    indices = replicated(indices)
+    places = jnp.where((indices < 0) | (indices > columns), columns, indices)
+    rows = [jax.lax.broadcasted_iota(jnp.int32, indices.shape, axis) for axis in range(3)]
+    hidden = jnp.zeros((*indices.shape[:3], columns + 1), bool)
+    return hidden.at[*rows, places].set(True)[..., :columns]
 
 
 def fold(arrays: Arrays, options: Options) -> tuple[Arrays, Options]:

@@ -59,6 +59,11 @@ class _Reader:
         return read(jaxpr.outvars)
 
     def _hold(self, array: Any, aval: Any) -> Atom:
+        if not self.captures and isinstance(array, jax.core.Tracer):
+            raise TypeError(
+                "a custom derivative rule in mask_mod or score_mod cannot close over a traced "
+                "array. Pass the array to the custom_jvp or custom_vjp function as an argument."
+            )
         if not self.captures or not (aval.shape or isinstance(array, jax.Array)):
             return _constant(np.asarray(array, aval.dtype))
         for variable, (held, _) in self.captured.items():

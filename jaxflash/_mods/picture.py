@@ -5,7 +5,8 @@ import math
 import jax
 import numpy as np
 
-from jaxflash._core.operands import Shape
+from jaxflash._core.operands import Shape, ceiling
+from jaxflash._mods.sharded import replicated
 from jaxflash._mods.tracing import Closure
 
 _SIDE = 1024  # of the largest square that is evaluated in full
@@ -42,8 +43,28 @@ def sample(function: Closure, sizes: Shape, offsets: np.ndarray) -> np.ndarray:
     return _evaluate(function, offsets, 0 * i, 0 * i, i, j)
 
 
+def of_blocks(blocks: np.ndarray) -> np.ndarray:
+    return blocks[0, 0] if blocks.size else np.zeros((0, 0))
+
+
+def density_of_indices(indices: np.ndarray) -> float:
+    """A row has no repeats, and -1 for no block."""
+    blocks = math.prod(indices.shape[:3]) * (int(indices.max(initial=-1)) + 1)
+    return int(np.count_nonzero(indices >= 0)) / max(blocks, 1)
+
+
+def of_indices(indices: np.ndarray) -> np.ndarray:
+    """The first entry and head. If there are many key blocks, the visible share of each run."""
+    first, columns = of_blocks(indices).astype(np.int64), int(indices.max(initial=-1)) + 1
+    run = max(ceiling(columns, _SIDE), 1)
+    counts = np.zeros((len(first), ceiling(columns, run)))
+    rows, places = np.nonzero(first >= 0)
+    np.add.at(counts, (rows, first[rows, places] // run), 1)
+    return counts / np.minimum(run, columns - run * np.arange(counts.shape[1]))
+
+
 def draw(visible: np.ndarray) -> list[str]:
-    """Queries run down, and keys across."""
+    """From booleans or shares. Queries run down, and keys across."""
     if not visible.size:
         return []
     step = max(max(visible.shape) / _CELLS, 1)
@@ -69,4 +90,4 @@ def _evaluate(function: Closure, offsets: np.ndarray, *indices: np.ndarray) -> n
 
 @jax.jit
 def _each(function: Closure, *indices: jax.Array) -> jax.Array:
-    return jax.vmap(function.__call__)(*indices)
+    return jax.vmap(jax.tree.map(replicated, function).__call__)(*indices)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxflash._core import steps
 from jaxflash._core.mod import INDICES, Mod, apart
 from jaxflash._core.steps import Atom, Body, Step
+from jaxflash._mods import sharded
 from jaxflash._mods.flattening import flatten
 
 INDEX = jax.ShapeDtypeStruct((), np.int32)
@@ -26,6 +27,10 @@ _BRANCHING = (
 _INDEXING = (
     "its arguments are traced, so they cannot index a list or a NumPy array, or go into NumPy's "
     "or math's functions. Convert arrays with jnp.asarray, and use jax.numpy."
+)
+_SHARDING = (
+    "it uses an array that is sharded over Explicit mesh axes in a way that JAX refuses. Index it "
+    "with brackets, or close over jax.sharding.reshard(array, jax.P())."
 )
 
 
@@ -88,11 +93,12 @@ def _call(
     try:
         inspect.signature(function, follow_wrapped=False).bind(*scalars)
     except TypeError:
-        raise TypeError(f"{form}, got one of {inspect.signature(function)}") from None
+        own = ", ".join(inspect.signature(function, follow_wrapped=False).parameters)
+        raise TypeError(f"{form}, got one of ({own})") from None
     except ValueError:
         pass  # It has no signature to read.
     try:
-        result = function(*scalars)
+        result = sharded.call(function, scalars)
     except jax.errors.TracerBoolConversionError as error:
         raise TypeError(f"{name} cannot be traced: {_BRANCHING}") from error
     except (
@@ -101,6 +107,10 @@ def _call(
         jax.errors.ConcretizationTypeError,
     ) as error:
         raise TypeError(f"{name} cannot be traced: {_INDEXING}") from error
+    except Exception as error:
+        if sharded.is_refusal(error):
+            raise TypeError(f"{name} cannot be traced: {_SHARDING}") from error
+        raise
     if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float):
         raise TypeError(f"{name} must return a scalar, got {type(result).__name__}")
     if np.shape(result) != ():
@@ -124,10 +134,17 @@ def _trace(function: Callable[..., jax.Array], scalars: Sequence[jax.ShapeDtypeS
     crossing = tuple(dict.fromkeys(x for x in used if isinstance(x, int) and x in outside))
 
     hoisted = Body(held, _needed(whole.steps, crossing), crossing, whole.types[: len(held)])
-    captured = steps.run(hoisted, arrays, steps.bind_as_traced)
+    captured = (_run_jitted if hoisted.steps else _run)(hoisted, arrays)
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in captured]
     body = Body((*crossing, *own), inner, whole.outputs, (*types, *scalars))
     return Closure(Mod(body, len(scalars) > len(INDICES), jax.config.jax_enable_x64), captured)
+
+
+def _run(body: Body, arrays: list[jax.Array]) -> list[jax.Array]:
+    return steps.run(body, arrays, steps.bind_as_traced)
+
+
+_run_jitted = jax.jit(_run, static_argnums=0)
 
 
 def _outside(every: Sequence[Step], held: Iterable[int], scalars: Iterable[int]) -> set[int]:

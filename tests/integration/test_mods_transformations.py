@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
@@ -29,6 +28,7 @@ from tests.support.mods import (
     expected_of,
     functions,
     grid,
+    put,
     summed_into,
     with_gradients,
 )
@@ -163,10 +163,6 @@ def test_no_array_has_every_pair(platform):
     text = lowered_text(step, *types, jax.ShapeDtypeStruct((1, length), bool), platform=platform)
     sizes = [np.prod([*map(int, x.split("x"))]) for x in re.findall(r"tensor<([\dx]+)x\w+>", text)]
     assert length <= max(sizes) <= length**2 // 16
-
-
-def put(mesh, arrays, specs):
-    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 import jaxflash
 from tests.support.cases import TOKENS, coin, cotangents, expect, normal
@@ -74,3 +75,15 @@ def with_gradients(attention):
         return dict(zip(("output", *TOKENS, "table"), (output, *gradients), strict=True))
 
     return step
+
+
+def visible(batch, heads, queries, keys, **options):
+    """The pairs `[B,N,T,S]` that a call keeps, read off values that are the identity matrix."""
+    query = np.zeros((batch, queries, heads, 1), np.float32)
+    value = np.broadcast_to(np.eye(keys, dtype=np.float32)[:, None], (batch, keys, 1, keys))
+    output = jaxflash.dot_product_attention(query, value[..., :1], value, **options)
+    return np.asarray(output).swapaxes(1, 2) != 0
+
+
+def put(mesh, arrays, specs):
+    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
