@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +12,12 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh
 
-from jaxflash._core import steps
-from jaxflash._core.steps import Body, Step, Values
+from jaxflash._core import evaluation
+from jaxflash._core.evaluation import Conditions
+from jaxflash._core.steps import Body, Step, is_float
+from jaxflash._core.varying import vary_alike
 
 INDICES = ("b", "h", "q_idx", "kv_idx")
-
-# These only pick or move the elements of their first input.
-_MOVES = ("dynamic_slice", "gather", "slice", "squeeze", "reshape", "transpose", "broadcast_in_dim")
-
-
-class _Weights(NamedTuple):
-    """Elements of a captured array, in its operand's dtype, in which their gradients are summed."""
-
-    array: jax.Array
-    dtype: np.dtype  # that the function sees
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,30 +70,15 @@ class Mod:
         return apart(self.has_x64)
 
     def __call__(
-        self,
-        captured: Sequence[jax.Array],
-        *scalars: jax.Array,
-        guard: Callable[[jax.Array], jax.Array] | None = None,
+        self, captured: Sequence[jax.Array], *scalars: jax.Array, conditions: Conditions = ()
     ) -> jax.Array:
-        """Each element that it loads from an array with a gradient passes through `guard`."""
-
-        def release(value: Any) -> Any:
-            if not isinstance(value, _Weights):
-                return value
-            return (guard(value.array) if guard else value.array).astype(value.dtype)
-
-        def bind(step: Step, inputs: Values) -> Values:
-            if step.primitive.name not in _MOVES or not isinstance(inputs[0], _Weights):
-                return steps.bind_anywhere(step, [release(x) for x in inputs])
-            inputs, dtype = [inputs[0].array, *inputs[1:]], inputs[0].dtype
-            moved = (_bind_clamped if guard else steps.bind_anywhere)(step, inputs)
-            return [_Weights(array, dtype) for array in moved]
-
-        arguments = [
-            _Weights(array, own.dtype) if name.startswith("score_weights") else array
-            for name, array, own in zip(self.operands, captured, self.body.types, strict=False)
+        """Gradients reach the captured arrays only where the conditions hold."""
+        arrays, scalars, conditions = vary_alike((captured, scalars, conditions))
+        inputs = [
+            evaluation.Weights(array, own.dtype) if is_float(own) else array
+            for array, own in zip(arrays, self.body.types, strict=False)
         ]
-        return jnp.asarray(release(steps.run(self.body, [*arguments, *scalars], bind)[0]))
+        return evaluation.call(self.body, [*inputs, *scalars], conditions)[0]
 
 
 @contextlib.contextmanager
@@ -110,19 +86,6 @@ def apart(has_x64: bool) -> Iterator[None]:
     """For tracing on types alone, whatever mesh and settings are in force."""
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(has_x64):
         yield
-
-
-def _bind_clamped(step: Step, inputs: Values) -> Values:
-    """An index out of range reads the nearest element. JAX may then drop its gradient."""
-    clip = jax.lax.GatherScatterMode.CLIP
-    if step.primitive.name == "dynamic_slice" and len(inputs) > 1:
-        axes = tuple(range(len(inputs) - 1))
-        numbers = jax.lax.GatherDimensionNumbers(axes, (), axes)
-        starts, sizes = jnp.stack(inputs[1:]), step.params["slice_sizes"]
-        return [jax.lax.gather(inputs[0], starts, numbers, sizes, mode=clip)]
-    if step.params.get("mode") == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        step = dataclasses.replace(step, params={**step.params, "mode": clip})
-    return steps.bind_anywhere(step, inputs)
 
 
 def _all_steps(body: Body) -> Iterator[Step]:

@@ -1,10 +1,9 @@
-"""A traced function as plain data, and its evaluation in JAX.
+"""A traced function as plain data.
 
 Unlike a jaxpr, it equals that of an equal function, and runs under any mesh.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxflash._core.varying import vary, varying_axes
-
 Values = Sequence[Any]  # arrays, and NumPy's for constants
 
 # The parameters that hold the bodies of each kind of control flow.
 CONTROL_FLOW = {"cond": ("branches",), "while": ("cond_jaxpr", "body_jaxpr"), "scan": ("jaxpr",)}
-_MESH_CASTS = ("pvary", "reshard", "mesh_cast", "sharding_constraint")
 
 
 class Constant(NamedTuple):
@@ -45,6 +41,7 @@ class Step:
     params: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
     source: str = dataclasses.field(compare=False, repr=False)  # the user's line
     is_small: bool  # whether each output has one element
+    has_floats: bool  # among its outputs
 
 
 class Body(NamedTuple):
@@ -70,17 +67,12 @@ def bind_as_traced(step: Step, inputs: Values) -> Values:
     return bind_primitive(step.primitive, inputs, step.params)
 
 
-def bind_anywhere(step: Step, inputs: Values) -> Values:
-    """For any mesh, provided that no input is sharded over it."""
-    name, inputs = step.primitive.name, vary(list(inputs), _axes(inputs))
-    if name in _MESH_CASTS:
-        return inputs
-    if name in CONTROL_FLOW:
-        return _control_flow(step, inputs)
-    if step.bodies:
-        return (_custom_jvp if name == "custom_jvp_call" else _custom_vjp)(step, inputs)
-    unsharded = {key: None for key in ("sharding", "out_sharding") if key in step.params}
-    return bind_primitive(step.primitive, inputs, {**step.params, **unsharded})
+def scan_counts(step: Step) -> tuple[int, int]:
+    """How many of a scan's inputs are fixed, and how many after those are carried."""
+    if "num_consts" in step.params:
+        return step.params["num_consts"], step.params["num_carry"]
+    fixed, carried, _ = map(len, step.params["ft_in"].unpack())
+    return fixed, carried
 
 
 def is_float(array: Any) -> bool:
@@ -90,59 +82,3 @@ def is_float(array: Any) -> bool:
 def bind_primitive(primitive: Primitive, inputs: Values, params: Mapping[str, Any]) -> Values:
     results = primitive.bind(*inputs, **primitive.get_bind_params(dict(params)))
     return results if primitive.multiple_results else [results]
-
-
-def _axes(inputs: Values) -> frozenset[Hashable]:
-    return varying_axes(list(inputs))
-
-
-def _call(body: Body, *inputs: Any) -> list[jax.Array]:
-    """The results vary over a `shard_map`'s axes as the inputs do."""
-    return vary([jnp.asarray(x) for x in run(body, inputs, bind_anywhere)], _axes(inputs))
-
-
-def _control_flow(step: Step, inputs: Values) -> Values:
-    like = jax.typeof(inputs[0]) if inputs else jax.typeof(0)
-
-    def retrace(body: Body) -> object:
-        types = [
-            like.update(x.shape, x.dtype, False, sharding=like.sharding.update(spec=jax.P()))
-            for x in body.types
-        ]
-        return jax.make_jaxpr(functools.partial(_call, body))(*types)
-
-    jaxprs, keys = tuple(map(retrace, step.bodies)), CONTROL_FLOW[step.primitive.name]
-    changed = {"branches": jaxprs} if keys == ("branches",) else zip(keys, jaxprs, strict=True)
-    return bind_primitive(step.primitive, inputs, dict(step.params) | dict(changed))
-
-
-def _spread(floats: Values, like: Values) -> list[Any]:
-    """Derivatives for all of `like`, given those for its floats."""
-    given = iter(floats)
-    return [next(given) if is_float(x) else np.zeros(x.shape, jax.dtypes.float0) for x in like]
-
-
-def _of_floats(derivatives: Values) -> list[Any]:
-    return [x for x in derivatives if x.dtype != jax.dtypes.float0]
-
-
-def _custom_jvp(step: Step, inputs: Values) -> Values:
-    function = jax.custom_jvp(lambda *primals: _call(step.bodies[0], *primals))
-
-    @function.defjvp
-    def push_forward(primals: Values, tangents: Values) -> tuple[list[Any], list[Any]]:
-        found = _call(step.bodies[1], *primals, *_of_floats(tangents))
-        results = found[: len(step.outputs)]
-        return results, _spread(found[len(results) :], results)
-
-    return function(*inputs)
-
-
-def _custom_vjp(step: Step, inputs: Values) -> Values:
-    function = jax.custom_vjp(lambda *primals: _call(step.bodies[0], *primals))
-
-    def pull_back(primals: Values, cotangents: Values) -> tuple[Any, ...]:
-        return tuple(_spread(_call(step.bodies[1], *primals, *_of_floats(cotangents)), primals))
-
-    function.defvjp(lambda *primals: (function(*primals), primals), pull_back)
-    return function(*inputs)

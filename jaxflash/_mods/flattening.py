@@ -98,6 +98,7 @@ class _Reader:
                 params,
                 source,
                 all(size == 1 for x in equation.outvars for size in getattr(x.aval, "shape", ())),
+                any(hasattr(x.aval, "dtype") and is_float(x.aval) for x in equation.outvars),
             )
         )
         return outputs

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxflash._core.evaluation import guard
 from jaxflash._core.mod import Mod
 from jaxflash._core.operands import Arrays
 
@@ -26,10 +27,8 @@ def score(
     count = len(mod.operands)
 
     def pair(is_visible: jax.Array, logit: jax.Array, *values: jax.Array) -> jax.Array:
-        def guard(value: jax.Array) -> jax.Array:
-            return jnp.where(is_visible, value, jax.lax.stop_gradient(value))
-
-        return mod(values[:count], guard(logit), *values[count:], guard=guard)
+        shown = (is_visible,)
+        return mod(values[:count], guard(logit, shown), *values[count:], conditions=shown)
 
     values = [visible, logits, *_captured(mod, arrays), *_read(mod, indices)]
     return _each(pair, values, logits.ndim)

@@ -120,6 +120,32 @@ def test_nan_at_a_hidden_pair_reaches_nothing(implementation):
     assert_all_close(jax.jit(with_gradients(attend))(*arrays, table), expected)
 
 
+@each_route
+def test_nan_in_a_branch_that_is_not_taken_reaches_nothing(implementation):
+    """Through `varlen_attention`, which traces the function once more. A scan reads the table."""
+    arrays, table = tokens(F32, 1, 20, size=8), normal(6, 2)
+
+    def attend(query, key, value, table):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            def behind():
+                root = jnp.sqrt((q_idx - kv_idx).astype(F32))
+                start = score * jnp.cos(0 * root)
+                return jax.lax.scan(lambda x, weight: (x + weight * root, None), start, table)[0]
+
+            return jax.lax.cond(q_idx > kv_idx, behind, lambda: score)
+
+        options = dict(score_mod=score_mod, implementation=implementation)
+        packed = query[0], key[0], value[0], int32(0, 20), int32(0, 20)
+        return jaxflash.varlen_attention(*packed, **options)[None]
+
+    _, h, i, j = grid(1, 2, 20, 20)
+    root = np.sqrt(np.maximum(i - j, 0))
+    expected = expect(*arrays, bias=(table.sum() * root).astype(F32))
+    of_sum = mods.summed_into(table, 0 * h, expected["bias"].map(lambda x: x * root))
+    expected["table"] = of_sum.map(lambda x: x[[0, 0]])
+    assert_all_close(jax.jit(with_gradients(attend))(*arrays, table), expected)
+
+
 def test_a_bounded_function_leaves_hidden_what_a_bias_hides():
     arrays, mask = tokens(F32, queries=20, size=8), coin(8, (20, 20))
     bias = np.where(mask, 0, -np.inf).astype(F32)

@@ -32,7 +32,7 @@ from tests.support.mods import (
     summed_into,
     with_gradients,
 )
-from tests.support.programs import collectives, lowered_text, make_mesh
+from tests.support.programs import collectives, lowered_text, make_mesh, native_calls
 
 ARRAYS = (*tokens(F32, 2, 16, heads=4, key_heads=2, size=8), *captured(2, 4, 16))
 
@@ -154,6 +154,12 @@ def test_export_with_symbolic_sizes():
     assert_all_close({"output": exported.call(*ARRAYS)}, expected_of(*ARRAYS))
 
 
+def largest_array(text):
+    return max(
+        np.prod([*map(int, x.split("x"))]) for x in re.findall(r"tensor<([\dx]+)x\w+>", text)
+    )
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_no_array_has_every_pair(platform):
     length = 2**14
@@ -161,8 +167,33 @@ def test_no_array_has_every_pair(platform):
     types = [jax.ShapeDtypeStruct(shape, BF16) for shape in shapes]
     step = jax.grad(lambda *arrays: attention(*arrays).astype(F32).sum(), range(4))
     text = lowered_text(step, *types, jax.ShapeDtypeStruct((1, length), bool), platform=platform)
-    sizes = [np.prod([*map(int, x.split("x"))]) for x in re.findall(r"tensor<([\dx]+)x\w+>", text)]
-    assert length <= max(sizes) <= length**2 // 16
+    assert length <= largest_array(text) <= length**2 // 16
+
+
+def test_control_flow_copies_no_table_for_each_pair():
+    def loss(query, table):
+        def mask_mod(b, h, q_idx, kv_idx):
+            return jax.lax.cond(q_idx > kv_idx, lambda: table[kv_idx] > 0, lambda: True)
+
+        def score_mod(score, b, h, q_idx, kv_idx):
+            score = jax.lax.cond(q_idx > kv_idx, lambda: score + table[kv_idx], lambda: score)
+            score = jax.lax.fori_loop(0, 3, lambda n, x: x + table[kv_idx - n], score)
+            return score + table[jnp.searchsorted(table, score)]
+
+        options = dict(mask_mod=mask_mod, score_mod=score_mod, implementation="xla")
+        return jaxflash.dot_product_attention(query, query, query, **options).sum()
+
+    types = (jax.ShapeDtypeStruct(shape, F32) for shape in ((1, 128, 1, 8), (4096,)))
+    assert largest_array(lowered_text(jax.grad(loss, (0, 1)), *types)) <= 16 * 128**2
+
+
+def test_calls_without_functions_have_none_of_their_operands():
+    def attend(*arrays):
+        options = dict(mask_mod=None, score_mod=None, block_mask=None, query_offset=int32(1, 2))
+        return jaxflash.dot_product_attention(*arrays, **options)
+
+    (call,) = native_calls(lowered_text(attend, *ARRAYS[:3]))
+    assert list(call.operands) == ["query", "key", "value"]
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
@@ -195,11 +226,13 @@ def rough(query, key, value, table, keeps, **options):
     """A custom rule, control flow and a 64-bit index, none of which changes a logit."""
 
     def score_mod(score, b, h, q_idx, kv_idx):
-        bias = table[b, h, (q_idx - kv_idx).astype(int).clip(-5, 5) + 5]
+        def bias():
+            return table[b, h, (q_idx - kv_idx).astype(int).clip(-5, 5) + 5]
+
         same = jax.lax.cond(
             q_idx > 3, lambda: jax.nn.relu(score) - jax.nn.relu(-score), lambda: score
         )
-        return jax.lax.fori_loop(0, 2, lambda _, total: total + bias / 2, same)
+        return jax.lax.fori_loop(0, 2, lambda _, total: total + bias() / 2, same)
 
     def mask_mod(b, h, q_idx, kv_idx):
         return keeps[b, kv_idx] & ((q_idx - kv_idx + h) % 3 != 0)
