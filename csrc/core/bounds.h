@@ -167,6 +167,8 @@ JAXFLASH_INLINE Range<T> of_floats(Opcode opcode, Range<T> a, Range<T> b) {
       return loosely(corners<kExp>(a, b));
     case kLog:
       return loosely(corners<kLog>(a, b));
+    case kLog2:
+      return loosely(corners<kLog2>(a, b));
     case kTanh:
       return loosely(corners<kTanh>(a, b));
     default:

@@ -98,6 +98,8 @@ JAXFLASH_INLINE T apply_to_floats(T a, [[maybe_unused]] T b) {
   if constexpr (kOpcode == kCos) return std::cos(a);
   if constexpr (kOpcode == kErf) return std::erf(a);
   if constexpr (kOpcode == kErfc) return std::erfc(a);
+  if constexpr (kOpcode == kExp2) return std::exp2(a);
+  if constexpr (kOpcode == kLog2) return std::log2(a);
   if constexpr (kOpcode == kPow) return std::pow(a, b);
   if constexpr (kOpcode == kAtan2) return std::atan2(a, b);
 }

@@ -43,7 +43,7 @@ JAXFLASH_INLINE auto with_type(ScalarType type, const Use& use) {
   X(Floor, FloatUnary) X(Round, FloatUnary) X(Sqrt, FloatUnary) X(Exp, FloatUnary)                 \
   X(Expm1, FloatUnary) X(Log, FloatUnary) X(Log1p, FloatUnary) X(Tanh, FloatUnary)                 \
   X(Sin, FloatUnary) X(Cos, FloatUnary) X(Erf, FloatUnary) X(Erfc, FloatUnary)                     \
-  X(Pow, FloatBinary) X(Atan2, FloatBinary)
+  X(Exp2, FloatUnary) X(Log2, FloatUnary) X(Pow, FloatBinary) X(Atan2, FloatBinary)
 // clang-format on
 
 enum class Opcode : int64_t {

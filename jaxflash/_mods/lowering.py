@@ -32,8 +32,11 @@ from jaxflash._mods.program import (
 from jaxflash._mods.scalars import UnsupportedError
 from jaxflash._mods.tape import Cotangents, Scalar
 
-_IDENTITIES = ("copy", "name", "optimization_barrier", "device_put")
+_IDENTITIES = ("copy", "name", "stage", "optimization_barrier", "device_put")
 _MESH_CASTS = ("pvary", "reshard", "mesh_cast", "sharding_constraint")
+# JAX traces these as one step, and writes them out only later. Their derivative is that of what it
+# then writes, which is not so for every operation of this kind.
+_COMPOUNDS = ("SearchSorted", "Einsum", "CheckpointName", "RematTraced", "Scan3")
 _WAY_OUT = 'Compute it outside the function and index the result, or pass implementation="xla".'
 # Arrays of up to this size are lowered at once, so that long chains of them recurse no deeper.
 _SMALL = 16
@@ -61,6 +64,7 @@ class _Lowering:
         self.mod, self.batched, self.wanted, self.builder = mod, batched, wanted, Builder()
         self.name = "score_mod" if mod.has_score else "mask_mod"
         self.shares: dict[tuple[str, Node], Node] = {}  # of gradients, by operand and index
+        self.costliest = 0, ""  # the most work that one step took, and which step that was
 
     @contextlib.contextmanager
     def explaining(self, step: Step | None, source: str = "") -> Iterator[None]:
@@ -72,11 +76,10 @@ class _Lowering:
                 f"{self.name} uses {what}, which the kernels cannot run. {_WAY_OUT}"
             ) from None
         except (TooLongError, RecursionError):
-            where = f", by {step.primitive.name} at {source}" if step else ""
+            where = f"{step.primitive.name} at {source}" if step else self.costliest[1]
             raise ValueError(
                 f"{self.name} is too long: with its vectors and loops unrolled, it has over "
-                f"{LONGEST_PROGRAM} operations{where}. Compute part of it outside the function and "
-                'index the result, or pass implementation="xla".'
+                f"{LONGEST_PROGRAM} operations, as in {where}. {_WAY_OUT}"
             ) from None
 
     def program(self) -> Program:
@@ -139,14 +142,16 @@ class _Lowering:
             return [x if isinstance(x, Lazy) else arrays.constant(self.builder, x) for x in values]
 
         def bind(step: Step, values: Sequence[Any]) -> list[Lazy]:
-            line = source or step.source
+            line, before = source or step.source, self.builder.work
             with self.explaining(step, line):
                 found = self._bind(step, lazy(values), line)
                 found = [found] if isinstance(found, Lazy) else found
                 for array in found:
                     if isinstance(size := math.prod(array.shape), int) and size <= _SMALL:
                         array.elements()
-                return found
+            cost = self.builder.work - before, f"{step.primitive.name} at {line}"
+            self.costliest = max(self.costliest, cost)
+            return found
 
         return lazy(steps.run(body, inputs, bind))
 
@@ -175,11 +180,13 @@ class _Lowering:
             case "iota":
                 return arrays.iota(self.builder, **params)
             case "cond":
-                return self._cond(step, inputs[0].at(()).node, inputs[1:])
+                return self._cond(step, inputs[0].at(()).node, inputs[1:], source)
             case "scan":
-                return self._scan(step, inputs)
+                return self._scan(step, inputs, source)
             case "custom_jvp_call" | "custom_vjp_call":
                 return self._custom(step, inputs, source)
+            case "call_hi_primitive":
+                return self._compound(step, inputs, source)
         raise UnsupportedError("")
 
     def _apply(
@@ -212,40 +219,48 @@ class _Lowering:
 
         return tape.derived(node, inputs, pull_back)
 
-    def _cond(self, step: Step, which: Node, inputs: list[Lazy]) -> list[Lazy]:
+    def _cond(self, step: Step, which: Node, inputs: list[Lazy], source: str) -> list[Lazy]:
         """Every branch runs. No gradient, not even NaN, comes from those that are not taken."""
 
         def run(place: int, body: Body) -> list[Lazy]:
             def guard(x: Scalar) -> Scalar:
                 return tape.derived(x.node, [x], lambda g: [which.equals(place).choose(g, 0)])
 
-            return self._run(body, [x.map(guard) for x in inputs])
+            return self._run(body, [x.map(guard) for x in inputs], source)
 
         index = self._scalar(Scalar(which), np.dtype(np.int32))
         branches = [run(place, body) for place, body in enumerate(step.bodies)]
         return [elementwise.select(index, *cases) for cases in zip(*branches, strict=True)]
 
-    def _scan(self, step: Step, inputs: list[Lazy]) -> list[Lazy]:
+    def _scan(self, step: Step, inputs: list[Lazy], source: str) -> list[Lazy]:
         params, (body,) = step.params, step.bodies
-        if "num_consts" in params:
-            fixed, carried = params["num_consts"], params["num_carry"]
-        else:
-            fixed, carried, _ = map(len, params["ft_in"].unpack())
+        fixed, carried = steps.scan_counts(step)
         order = range(len(list(arrays.indices(self.builder, (params["length"],)))))
         carry, outputs = inputs[fixed : fixed + carried], {}
         slices = [arrays.unstack(x, axis=0) for x in inputs[fixed + carried :]]
         if not order and len(body.outputs) > carried:
             raise UnsupportedError(" of no elements")
         for turn in reversed(order) if params["reverse"] else order:
-            found = self._run(body, [*inputs[:fixed], *carry, *(x[turn] for x in slices)])
+            found = self._run(body, [*inputs[:fixed], *carry, *(x[turn] for x in slices)], source)
             carry, outputs[turn] = found[:carried], found[carried:]
         columns = zip(*(outputs[turn] for turn in order), strict=True)
         return [*carry, *(arrays.stack(*column, axis=0) for column in columns)]
 
+    def _compound(self, step: Step, inputs: list[Lazy], source: str) -> list[Lazy]:
+        (operation,) = step.params.values()
+        if (name := type(operation).__name__) not in _COMPOUNDS:
+            raise UnsupportedError(f" ({name})")
+        expand = functools.partial(step.primitive.to_lojax, **step.params)
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+        with self.mod.apart():
+            body, held = flatten(jax.make_jaxpr(expand)(*types))
+        constants = [arrays.constant(self.builder, np.asarray(x)) for x in held]
+        return self._run(body, [*constants, *inputs], source)
+
     def _custom(self, step: Step, inputs: list[Lazy], source: str) -> list[Lazy]:
         """A function with a derivative of its own."""
         primals = [_constant(x) for x in inputs]
-        outputs = self._run(step.bodies[0], primals)
+        outputs = self._run(step.bodies[0], primals, source)
         if self.wanted is None:
             return outputs
         floats = [x for x in outputs if scalars.is_float(x.dtype)]

@@ -23,7 +23,7 @@ class Op(enum.IntEnum):
     ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, MINIMUM, MAXIMUM, ABS = range(17, 25)
     AND, OR, XOR, SHIFT_LEFT, SHIFT_RIGHT, SHIFT_RIGHT_LOGICAL = range(25, 31)
     FLOOR, ROUND, SQRT, EXP, EXPM1, LOG, LOG1P, TANH, SIN, COS, ERF, ERFC = range(31, 43)
-    POW, ATAN2 = range(43, 45)
+    EXP2, LOG2, POW, ATAN2 = range(43, 47)
 
 
 class Type(enum.IntEnum):
@@ -174,13 +174,13 @@ class Builder:
 
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
-        self._work = 0
+        self.work = 0  # how many nodes were asked for
 
     def node(
         self, op: Op, type: Type, operands: tuple[Node, ...] = (), immediate: Hashable = 0
     ) -> Node:
-        self._work += 1
-        if self._work > _MOST_WORK:
+        self.work += 1
+        if self.work > _MOST_WORK:
             raise TooLongError
         key = (op, type, operands, immediate)
         if key not in self._nodes:

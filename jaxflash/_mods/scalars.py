@@ -4,6 +4,7 @@ A narrow number is held exactly in 32 bits, and a boolean as 0 or 1. uint32 and 
 their bits.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -195,6 +196,18 @@ def _asinh(x: Node) -> Node:
     return _with_sign((abs(x) < 1e9).choose(near, abs(x).apply(Op.LOG) + math.log(2)), x)
 
 
+def _acosh(x: Node) -> Node:
+    near = (x - 1 + _sqrt(x - 1) * _sqrt(x + 1)).apply(Op.LOG1P)
+    return (x < 1e9).choose(near, x.apply(Op.LOG) + math.log(2))
+
+
+def _cbrt(x: Node) -> Node:
+    """A step of Newton's method makes up for the rounding of a third."""
+    root = _with_sign(abs(x).apply(Op.POW, 1 / 3), x)
+    better = root - (root - x / (root * root)) / 3
+    return better.equals(better).choose(better, root)
+
+
 def _sqrt(x: Node) -> Node:
     return x.apply(Op.SQRT)
 
@@ -203,7 +216,7 @@ def _directly(op: Op) -> Callable[..., Node]:
     return lambda x, *others: x.apply(op, *others)
 
 
-_DIRECT = "add and or xor shift_left sqrt exp expm1 log log1p tanh sin cos erf erfc atan2"
+_DIRECT = "add and or xor shift_left sqrt exp exp2 expm1 log log2 log1p tanh sin cos erf erfc atan2"
 
 # Their results are wrapped around or rounded.
 _ARITHMETIC: dict[str, Callable[..., Node]] = {
@@ -219,9 +232,9 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "pow": lambda x, y: x.apply(Op.POW, y),
     "rsqrt": lambda x: 1 / _sqrt(x),
-    "cbrt": lambda x: _with_sign(abs(x).apply(Op.POW, 1 / 3), x),
-    "exp2": lambda x: (x * math.log(2)).apply(Op.EXP),
-    "log2": lambda x: x.apply(Op.LOG) / math.log(2),
+    "cbrt": _cbrt,
+    "fmuladd": lambda x, y, z: x * y + z,
+    "polynomial": lambda x, *terms: functools.reduce(lambda y, c: y * x + c, reversed(terms)),
     "logistic": lambda x: 1 / (1 + (-x).apply(Op.EXP)),
     "tan": lambda x: x.apply(Op.SIN) / x.apply(Op.COS),
     "asin": lambda x: x.apply(Op.ATAN2, _sqrt((1 + x) * (1 - x))),
@@ -230,7 +243,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "sinh": lambda x: (x.apply(Op.EXPM1) - (-x).apply(Op.EXPM1)) * 0.5,
     "cosh": lambda x: (x.apply(Op.EXP) + (-x).apply(Op.EXP)) * 0.5,
     "asinh": _asinh,
-    "acosh": lambda x: (x - 1 + _sqrt(x - 1) * _sqrt(x + 1)).apply(Op.LOG1P),
+    "acosh": _acosh,
     "atanh": lambda x: (x.apply(Op.LOG1P) - (-x).apply(Op.LOG1P)) * 0.5,
 }
 # Likewise, and these take the dtype first.

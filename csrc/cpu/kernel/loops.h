@@ -77,9 +77,24 @@ void bitcast_loop(void* results, const Rows* operands, int rows, const Capture*)
 
 template <class T, class Element = T>
 void load_loop(void* results, const Rows* operands, int rows, const Capture* capture) {
-  for_rows(results, rows, [indices = operands[0], array = *capture](int row, int i) -> T {
-    return static_cast<const Element*>(array.data)[array.clamp(row_of<int32_t>(indices, row)[i])];
-  });
+  const Capture array = *capture;
+  const Element* elements = static_cast<const Element*>(array.data);
+  T* values = static_cast<T*>(results);
+  for (int row = 0; row < rows; ++row, values += kRowSize) {
+    const int32_t* given = row_of<int32_t>(operands[0], row);
+    int32_t indices[kRowSize], differences = 0;
+#pragma GCC unroll 4
+    for (int i = 0; i < kRowSize; ++i) {
+      indices[i] = array.clamp(given[i]);
+      differences |= given[i] ^ given[0];
+    }
+    // Most rows of a table of clipped distances read one element.
+    if (differences) {
+      for (int i = 0; i < kRowSize; ++i) values[i] = elements[indices[i]];
+    } else {
+      fill(values, kRowSize, elements[indices[0]]);
+    }
+  }
 }
 
 template <Opcode kOpcode, class T>
