@@ -78,7 +78,7 @@ def trace_open(
     """For a function of our own, which takes a list of arrays before the indices."""
     with apart(has_x64):
         body, _ = flatten(jax.make_jaxpr(mask_mod)(captured, *[INDEX] * 4))
-    return Mod(body, False, has_x64)
+    return Mod(body._replace(steps=_needed(body.steps, body.outputs)), False, has_x64)
 
 
 def _call(

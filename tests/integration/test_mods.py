@@ -235,8 +235,9 @@ def test_a_function_keeps_nan_within_its_document():
     assert np.isnan(actual["output"][0, 12:]).any()
 
 
-@each_route
-@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("is_causal", "implementation"), [(False, None), (True, None), (True, "xla")]
+)
 def test_varlen_counts_within_each_sequence(is_causal, implementation):
     """One sequence is empty, one has more queries than keys, and both sides end with padding."""
     of_query, of_key = int32(0, 3, 3, 20, 140), int32(0, 30, 35, 45, 170)

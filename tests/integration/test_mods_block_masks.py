@@ -115,6 +115,22 @@ def test_sharded_queries_and_heads_keep_their_blocks(kind, implementation):
     assert_all_close({"output": output}, expect(*arrays, mask=expanded(blocks, (16, 16))))
 
 
+def test_shard_map_and_export_with_symbolic_sizes():
+    arrays, indices = tokens(F32, 2, 32, size=8), int32(1, 0, -1, 1).reshape(2, 1, 2, 1)
+
+    def attend(query, key, value, indices):
+        mask = BlockMask.from_indices(indices, block_size=16)
+        return jaxflash.dot_product_attention(query, key, value, block_mask=mask)
+
+    mapped = jax.shard_map(attend, mesh=make_mesh(x=2), in_specs=P("x"), out_specs=P("x"))
+    shapes = ["b, 16 * t, _, _"] * 3 + ["b, _, t, _"]
+    specs = jax.export.symbolic_args_specs((*arrays, indices), shapes)
+    exported = jax.export.deserialize(jax.export.export(jax.jit(attend))(*specs).serialize())
+    expected = expect(*arrays, mask=expanded(indices == [0, 1], (16, 16), (2, 2, 32, 32)))
+    for function in (jax.jit(mapped), exported.call):
+        assert_all_close({"output": function(*arrays, indices)}, expected)
+
+
 def test_a_mask_of_a_function_passes_through_jit_and_does_not_recompile():
     arrays, traces = tokens(F32, 2, 40, 70, size=8), []
 

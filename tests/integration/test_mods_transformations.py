@@ -28,6 +28,7 @@ from tests.support.mods import (
     expected_of,
     functions,
     grid,
+    place,
     put,
     summed_into,
     with_gradients,
@@ -132,6 +133,15 @@ def test_fresh_functions_and_new_values_do_not_recompile():
     assert not np.allclose(first, second)
 
 
+def test_an_eager_call_passes_the_transfer_guard():
+    query, key, value, table = jax.device_put((*ARRAYS[:3], normal(6, 16)))
+    with jax.transfer_guard("disallow"):
+        output = jaxflash.dot_product_attention(
+            query, key, value, score_mod=lambda score, b, h, i, j: score + (2 * table)[j]
+        )
+    assert_all_close({"output": output}, expect(*ARRAYS[:3], bias=2 * normal(6, 16)))
+
+
 def test_functions_that_differ_in_one_number_are_told_apart():
     for width in (2, 3):
 
@@ -220,6 +230,27 @@ def test_a_sharded_forward_pass_sends_nothing(kind):
     with jax.set_mesh(mesh):
         arrays = put(mesh, ARRAYS, [P("x", None, "y")] * 3 + [P()] * 2)
         assert collectives(jax.jit(attention).lower(*arrays).compile().as_text()) == []
+
+
+def test_a_function_indexes_what_explicit_axes_shard():
+    """JAX itself refuses both of these."""
+    mesh = make_mesh("explicit", x=2)
+
+    def attend(query, key, value, table, keeps):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            biases = table[tuple(index[None] for index in place(b, h, q_idx, kv_idx))]
+            return jax.nn.relu(score) - jax.nn.relu(-score) + biases[0]
+
+        def mask_mod(b, h, q_idx, kv_idx):
+            return keeps[b][kv_idx] & ((q_idx - kv_idx + h) % 3 != 0)
+
+        options = dict(mask_mod=mask_mod, score_mod=score_mod)
+        return jaxflash.dot_product_attention(query, key, value, **options)
+
+    step = jax.jit(lambda *x: with_gradients(attend)(*x[:-1], cotangent=x[-1]))
+    with jax.set_mesh(mesh):
+        actual = step(*put(mesh, (*ARRAYS, cotangents(*ARRAYS[::2][:2])[0]), [P("x")] * 6))
+    assert_all_close(actual, expected_of(*ARRAYS))
 
 
 def rough(query, key, value, table, keeps, **options):

@@ -49,9 +49,9 @@ def summed_into(table, places, bias):
     """The expected gradient of a table, from that of the bias `table[places]`."""
 
     def add(terms):
-        total = np.zeros(table.shape)
+        total = np.zeros(table.shape, np.longdouble)
         np.add.at(total, places, terms)
-        return total
+        return total.astype(np.float64)
 
     deviation = np.sqrt(add(bias.deviation**2))
     return Expected("table", table.dtype, add(bias.exact), add(bias.plain_error), deviation)
