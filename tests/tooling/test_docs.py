@@ -1,6 +1,7 @@
 """The documentation's code runs, and its links lead somewhere.
 
-A page's `python` blocks run in order, in one namespace, with JAX's default settings.
+A page's `python` blocks run in order, in one namespace, with JAX's default settings. A `text` block
+right after one is what it prints.
 """
 
 import re
@@ -12,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 
 
 def each(pages):
@@ -26,12 +27,14 @@ def default_promotion():
 
 
 @each([page for page in PAGES if BLOCK.search(page.read_text())])
-def test_code_runs(page, monkeypatch, tmp_path):
+def test_code_runs(page, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         blank_lines = "\n" * text.count("\n", 0, block.start(1))  # so that errors name the line
         exec(compile(blank_lines + block[1], page, "exec"), names)
+        printed = capsys.readouterr().out
+        assert block[2] in (None, printed)
 
 
 @each(PAGES)

@@ -48,6 +48,9 @@ def right_options(x: jax.Array, host: np.ndarray) -> None:
     jaxflash.paged_attention(x, x, x, x, x, cu_seqlens_q=x, sinks=x, descale=(x, x))
     jaxflash.ring_attention(x, x, x, axis_name=("a", "b"), zigzag=True, softcap=30)
     jaxflash.flax_attention(x, x, x, is_causal=True, query_offset=3, dropout_rate=0.1)
+    causal = jaxflash.patterns.causal
+    jaxflash.varlen_attention(x, x, x, x, x, mask_mod=causal, score_mod=lambda s, b, h, i, j: s)
+    jaxflash.flax_attention(x, x, x, block_mask=jaxflash.create_block_mask(causal, 1, None, 4, 4))
     jax.checkpoint(jaxflash.dot_product_attention, policy=jaxflash.checkpoint_policy)
 
 
@@ -59,5 +62,6 @@ def wrong_options(x: jax.Array) -> None:
     jaxflash.paged_attention(x, x, x, x, x, is_causal=True)  # type: ignore[call-overload]
     jaxflash.paged_attention(x, x, x, x, x, descale=(x, x, x))  # type: ignore[arg-type]
     jaxflash.ring_attention(x, x, x, axis_name="a", sinks=x)  # type: ignore[call-overload]
+    jaxflash.ring_attention(x, x, x, axis_name="a", mask_mod=None)  # type: ignore[call-overload]
     jaxflash.flax_attention(x, x, x, return_residual=True)  # type: ignore[call-arg]
     jaxflash.flax_attention(x, x, x, is_causal="yes")  # type: ignore[arg-type]
