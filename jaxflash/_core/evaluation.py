@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.source_info_util import user_context
 
 from jaxflash._core import steps
 from jaxflash._core.steps import Body, Step, Values, is_float
@@ -60,6 +61,11 @@ def _arrays(values: Values, conditions: Conditions, axes: frozenset[Hashable]) -
 
 
 def _bind(conditions: Conditions, step: Step, inputs: Values) -> Values:
+    with user_context(step.source_info.traceback):  # If it is traced again, it keeps its line.
+        return _dispatch(step, inputs, conditions)
+
+
+def _dispatch(step: Step, inputs: Values, conditions: Conditions) -> Values:
     name = step.primitive.name
     if name in _MESH_CASTS:
         return inputs

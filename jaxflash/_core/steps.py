@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.source_info_util import SourceInfo, summarize
 
 Values = Sequence[Any]  # arrays, and NumPy's for constants
 
@@ -39,9 +40,14 @@ class Step:
     key: Hashable  # stands for the parameters
     bodies: tuple["Body", ...]  # of control flow, or a custom rule's function and its derivative
     params: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
-    source: str = dataclasses.field(compare=False, repr=False)  # the user's line
+    source_info: SourceInfo = dataclasses.field(compare=False, repr=False)
     is_small: bool  # whether each output has one element
     has_floats: bool  # among its outputs
+
+    @property
+    def source(self) -> str:
+        """The user's line."""
+        return summarize(self.source_info)
 
 
 class Body(NamedTuple):

@@ -46,6 +46,11 @@ def check(
     mask = None if mask_mod is None else trace_mask(mask_mod)
     score = None if score_mod is None else trace_score(score_mod, real_type(dtype))
     if block_mask is not None and (held := block_mask.mask_mod) is not None:
+        if held.mod.has_x64 and not jax.config.jax_enable_x64:
+            raise ValueError(
+                "block_mask was made with jax_enable_x64, which this call lacks. Make it again "
+                "under the call's setting."
+            )
         mask = held if mask is None else _both(held, mask)
     return Mods(mask, score, block_mask)
 

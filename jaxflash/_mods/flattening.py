@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.source_info_util import SourceInfo
 
 from jaxflash._core import steps
 from jaxflash._core.steps import CONTROL_FLOW, Atom, Body, Constant, Step, Values, is_float
@@ -22,7 +22,7 @@ _CUSTOM_ORDERS = 2
 def flatten(jaxpr: ClosedJaxpr) -> tuple[Body, list[jax.Array]]:
     """A body whose first inputs are the arrays that the jaxpr holds, and those arrays."""
     reader = _Reader(_CUSTOM_ORDERS, captures=True)
-    return reader.body(jaxpr, ""), [array for array, _ in reader.captured.values()]
+    return reader.body(jaxpr), [array for array, _ in reader.captured.values()]
 
 
 class _Reader:
@@ -32,7 +32,7 @@ class _Reader:
         self.steps: list[Step] = []
         self.captured: dict[int, tuple[Any, Any]] = {}  # each variable's array and type
 
-    def body(self, jaxpr: Any, source: str) -> Body:
+    def body(self, jaxpr: Any, source: SourceInfo | None = None) -> Body:
         types: list[Any] = [variable.aval for variable in _open(jaxpr).invars]
         inputs = [next(self.variables) for _ in types]
         outputs = self._inline(jaxpr, inputs, source)
@@ -40,7 +40,7 @@ class _Reader:
         plain = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types)
         return Body((*self.captured, *inputs), tuple(self.steps), tuple(outputs), plain)
 
-    def _inline(self, closed: Any, inputs: Sequence[Atom], source: str) -> list[Atom]:
+    def _inline(self, closed: Any, inputs: Sequence[Atom], source: SourceInfo | None) -> list[Atom]:
         jaxpr = _open(closed)
         atoms = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -53,7 +53,7 @@ class _Reader:
 
         for equation in jaxpr.eqns:
             # JAX traces its own functions once, so the lines within them are another caller's.
-            line = source or source_info_util.summarize(equation.source_info)
+            line = source or equation.source_info
             outputs = self._add(equation, read(equation.invars), line)
             atoms.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
@@ -72,7 +72,7 @@ class _Reader:
         self.captured[variable := next(self.variables)] = array, aval
         return variable
 
-    def _add(self, equation: JaxprEqn, inputs: list[Atom], source: str) -> Sequence[Atom]:
+    def _add(self, equation: JaxprEqn, inputs: list[Atom], source: SourceInfo) -> Sequence[Atom]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS or (name in _CUSTOM_RULES and not self.orders):
             return self._inline(params.get("jaxpr", params.get("call_jaxpr")), inputs, source)
@@ -115,7 +115,7 @@ def _constant(array: np.ndarray) -> Constant:
 def _key(value: object) -> Hashable:
     """Equal only for parameters that act alike. An opaque one, such as a callback, stays."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        return _Reader(_CUSTOM_ORDERS).body(value, "")
+        return _Reader(_CUSTOM_ORDERS).body(value)
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if isinstance(value, float | np.ndarray | np.generic):

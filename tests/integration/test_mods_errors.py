@@ -94,6 +94,13 @@ def test_a_mask_made_for_another_call(sizes, offset, error, message):
         trace(block_mask=mask, query_offset=30)
 
 
+def test_a_mask_made_with_wider_types():
+    with jax.enable_x64(True):
+        mask = create_block_mask(patterns.causal, 2, 4, 40, 70)
+    with pytest.raises(ValueError, match="made with jax_enable_x64, which this call lacks"):
+        trace(block_mask=mask)
+
+
 def test_flax_does_not_decode_from_position_zero():
     query, key, value = ARRAYS
     with pytest.raises(ValueError, match="a function of q_idx would place this single query"):
@@ -128,3 +135,22 @@ def test_a_use_of_a_sharded_array_that_jax_refuses():
     with jax.set_mesh(mesh), pytest.raises(TypeError, match="Index it with brackets"):
         (lengths,) = put(mesh, [np.arange(2)], [P("x")])
         trace(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < jnp.take(lengths, b))
+
+
+def sorts(b, h, q_idx, kv_idx):
+    return jnp.sort(jnp.stack([q_idx, kv_idx]))[0] == kv_idx
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: trace(mask_mod=sorts),
+        lambda: trace(mask_mod=patterns.causal, block_mask=create_block_mask(sorts, 2, 4, 40, 70)),
+        lambda: jaxflash.varlen_attention(*(x[0] for x in ARRAYS), [0, 9], [0, 9], mask_mod=sorts),
+    ],
+    ids=["alone", "joined", "varlen"],
+)
+def test_an_operation_that_does_not_compile_is_named_with_its_line(call):
+    line = sorts.__code__.co_firstlineno + 1
+    with pytest.raises(NotImplementedError, match=rf"uses sort at \S*test_mods_errors.py:{line}:"):
+        call()
