@@ -73,40 +73,43 @@ uint64_t clear_spoiled_rows(Matrix<Real> matrix, int rows) {
 }
 
 // A product's left side. It is read one element at a time, so it may lie either way.
-template <class Real>
+template <class Real, bool kTransposed>
 struct Factor {
   const Real* data;
-  ptrdiff_t row_stride;
-  ptrdiff_t depth_stride;
+  ptrdiff_t stride;
+
+  JAXFLASH_INLINE ptrdiff_t row_stride() const { return kTransposed ? 1 : stride; }
+  JAXFLASH_INLINE ptrdiff_t depth_stride() const { return kTransposed ? stride : 1; }
 };
 
 template <class Real>
-Factor<Real> as_is(Matrix<Real> matrix) {
-  return {matrix.data, matrix.stride, 1};
+Factor<Real, false> as_is(Matrix<Real> matrix) {
+  return {matrix.data, matrix.stride};
 }
 
 template <class Real>
-Factor<Real> transposed(Matrix<Real> matrix) {
-  return {matrix.data, 1, matrix.stride};
+Factor<Real, true> transposed(Matrix<Real> matrix) {
+  return {matrix.data, matrix.stride};
 }
 
 enum class Update { kSet, kAdd };
 
 // `result = left * right` or `result += left * right`, for `kVectors` vectors of columns. Each sum
 // starts from zero and runs in order of depth.
-template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = kStripVectors>
-[[gnu::noinline]] void multiply(Matrix<Real> result, Factor<Real> left, Matrix<Real> right,
-                                int rows, int depth) {
+template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = kStripVectors,
+          bool kTransposed>
+[[gnu::noinline]] void multiply(Matrix<Real> result, Factor<Real, kTransposed> left,
+                                Matrix<Real> right, int rows, int depth) {
   for (; rows >= kRows; rows -= kRows) {
     Vector<Real> sums[kRows][kVectors] = {};
     const Real* elements = left.data;
-    for (int k = 0; k < depth; ++k, elements += left.depth_stride) {
+    for (int k = 0; k < depth; ++k, elements += left.depth_stride()) {
       Vector<Real> columns[kVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) columns[v] = load(right[k] + v * kLanes<Real>);
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
-        const Real element = elements[row * left.row_stride];
+        const Real element = elements[row * left.row_stride()];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) sums[row][v] += element * columns[v];
       }
@@ -119,7 +122,7 @@ template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = k
         store(address, kUpdate == Update::kAdd ? load(address) + sums[row][v] : sums[row][v]);
       }
     }
-    left.data += kRows * left.row_stride;
+    left.data += kRows * left.row_stride();
     result = result.from(kRows);
   }
   if constexpr (kRows > 1) {
@@ -128,9 +131,9 @@ template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = k
 }
 
 // The same for any number of columns, which is rounded up to whole strips.
-template <Update kUpdate, class Real>
-void multiply_across(Matrix<Real> result, Factor<Real> left, Matrix<Real> right, int rows,
-                     int depth, int columns) {
+template <Update kUpdate, class Real, bool kTransposed>
+void multiply_across(Matrix<Real> result, Factor<Real, kTransposed> left, Matrix<Real> right,
+                     int rows, int depth, int columns) {
   int column = 0;
   // So few rows have too few sums in one strip to hide the latency of adding to them.
   for (; rows <= 2 && column + kStrip<Real> < columns; column += 2 * kStrip<Real>) {

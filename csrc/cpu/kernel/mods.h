@@ -19,7 +19,7 @@ class BlockMods {
   bool has_mask() const { return has_mask_; }
   bool has_score() const { return has_score_; }
 
-  void start_block(const Mask& mask, const Block<Real>& block) {
+  [[gnu::noinline]] void start_block(const Mask& mask, const Block<Real>& block) {
     if (!has_mask_ && !has_score_) return;
     for (int s = 0; s < block.count; ++s) {
       const Strip<Real>& strip = block.strips[s];
@@ -85,7 +85,7 @@ class BlockMods {
     return (load(words_[s][key / 32] + lane) & bit_of(key)) != 0;
   }
 
-  void apply_score(Matrix<Real> x, int s, Interval keys) {
+  [[gnu::noinline]] void apply_score(Matrix<Real> x, int s, Interval keys) {
     copy(score_.scores(), x, keys);
     const Rows logits = score_.result(s, keys);
     update(x, keys.end - keys.begin, [=](Reals score, int row, int lane) {
@@ -95,7 +95,8 @@ class BlockMods {
   }
 
   // From the cotangents of the logits last computed to those of the function's scores.
-  void differentiate_score(Matrix<Real> dx, int s, Interval keys, BlockSums& sums) {
+  [[gnu::noinline]] void differentiate_score(Matrix<Real> dx, int s, Interval keys,
+                                             BlockSums& sums) {
     copy(score_.cotangents(), dx, keys);
     const Rows gradients = score_.score_gradient(s, keys, &sums);
     update(dx, keys.end - keys.begin, [=](Reals cotangent, int row, int lane) {
