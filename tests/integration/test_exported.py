@@ -2,7 +2,8 @@
 
 The files in exported/ come from commit a27f0a1, whose calls have no remainders. They were written
 by running this module as a script, with that commit's jaxflash and with JAX 0.10.2, the oldest that
-is supported. Never write them again: for a new version of a target, add new ones beside them.
+is supported. `functions.cpu.bin` came likewise from the commit that added it. Never write them
+again: for a new version of a target, add new ones beside them.
 """
 
 import functools
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from tests.support import paging
+from tests.support import mods, paging
 from tests.support.cases import (
     BF16,
     F32,
@@ -82,6 +83,17 @@ def cache_write():
     return jaxflash.reshape_and_cache, arguments, check
 
 
+def functions():
+    """With a program in each attribute, and a captured array's gradient."""
+    arrays = *tokens(F32, queries=40, size=8), *mods.captured(2, 2, 40)
+    step = mods.with_gradients(mods.attention)
+
+    def check(results):
+        assert_all_close(results, mods.expected_of(*arrays))
+
+    return lambda x, *rest: step(*rest, cotangent=x), (cotangents(*arrays[:3:2])[0], *arrays), check
+
+
 PROGRAMS = {
     "training": functools.partial(training, BF16),
     "training_float32": functools.partial(training, F32),
@@ -92,10 +104,15 @@ PROGRAMS = {
     "paged": paged,
     "cache_write": cache_write,
 }
+FILES = [(name, platform) for name in PROGRAMS for platform in ("cpu", "cuda")]
+PROGRAMS["functions"] = functions
+FILES.append(("functions", "cpu"))
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("name", "platform"),
+    [pytest.param(*file, marks=[pytest.mark.gpu] * (file[1] == "cuda")) for file in FILES],
+)
 def test_an_exported_program_still_runs(name, platform, device):
     pytest.importorskip("flatbuffers")
     _, arguments, check = PROGRAMS[name]()
@@ -105,9 +122,8 @@ def test_an_exported_program_still_runs(name, platform, device):
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # which would hold local paths
-    for name, program in PROGRAMS.items():
-        function, arguments, _ = program()
-        for platform in ("cpu", "cuda"):
+    for name, platform in FILES:
+        if not (path := FOLDER / f"{name}.{platform}.bin").exists():
+            function, arguments, _ = PROGRAMS[name]()
             exported = jax.export.export(jax.jit(function), platforms=[platform])(*arguments)
-            with (FOLDER / f"{name}.{platform}.bin").open("xb") as file:
-                file.write(exported.serialize())
+            path.write_bytes(exported.serialize())

@@ -35,17 +35,6 @@ VARIABLE = "JAXFLASH_CPU_INSTRUCTION_SET"
 FP8 = np.dtype(jnp.float8_e4m3fn)
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request):
-    module = loader._cpu()
-    before = module.instruction_set()
-    if not module.select_instruction_set(request.param):
-        pytest.skip(f"this processor has no {request.param}")
-    assert jaxflash.describe_backend() == f"cpu ({request.param})"
-    yield
-    module.select_instruction_set(before)
-
-
 def check_options(name, query, key, value):
     options = options_for(name, query, key)
     check("cpu", query, key, value, wrt=gradients_of(options), **options)
