@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 
 from benchmarks.core.contender import FP8_CACHE, MODES, OURS, OWN, PLAIN, CaseT, Contender
-from benchmarks.core.records import Record, Result, failures, new_record, unit_of
+from benchmarks.core.records import CPU_SUITES, Record, Result, failures, new_record, unit_of
 from benchmarks.dense.cases import SUITES, Case
 from benchmarks.dense.contenders import JAXFLASH, PEERS
 from benchmarks.dense.measure import Measurement
@@ -23,7 +23,7 @@ from benchmarks.report.ratios import ratio_lines
 
 ALL_SUITES: dict[str, Sequence[Case | PagedCase]] = {**SUITES, **PAGED_SUITES}
 # These get three times the rounds: their ratios stand alone, with no mean to even out the noise.
-CLOSE_SUITES = ("spread", "trained", "workloads")
+CLOSE_SUITES = ("spread", "trained", "workloads", "cpu-functions")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -119,9 +119,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
     device, cpu = jax.devices()[0], jax.devices("cpu")[0]
-    suites = options.suites or [name for name in ALL_SUITES if (name == "cpu") == (device == cpu)]
+    suites = options.suites or [
+        name for name in ALL_SUITES if (name in CPU_SUITES) == (device == cpu)
+    ]
     work = [
-        (suite, case, cpu if suite == "cpu" else device)
+        (suite, case, cpu if suite in CPU_SUITES else device)
         for suite in suites
         for case in ALL_SUITES[suite]
         if any(text in case.name for text in options.match)

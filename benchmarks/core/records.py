@@ -9,9 +9,10 @@ from typing import Any, Literal, NotRequired, Required, TypedDict
 import jax
 
 from benchmarks.core.cases import BaseCase
-from benchmarks.core.contender import FP8_CACHE, OURS, OWN
+from benchmarks.core.contender import FP8_CACHE, OURS, OWN, PLAIN
 
 WRONG = "wrong results"
+CPU_SUITES = ("cpu", "cpu-functions")
 
 
 class Result(TypedDict, total=False):
@@ -98,7 +99,7 @@ def unit_of(suite: str) -> tuple[str, Literal["flops", "cache_bytes"], float]:
     """Its name, the figure that it counts, and its size."""
     if suite in ("decode", "spread-decode"):
         return "GB/s", "cache_bytes", 1e9
-    return ("GFLOP/s", "flops", 1e9) if suite == "cpu" else ("TFLOP/s", "flops", 1e12)
+    return ("GFLOP/s", "flops", 1e9) if suite in CPU_SUITES else ("TFLOP/s", "flops", 1e12)
 
 
 def speed(record: Record, mode: str, contender: str) -> float | None:
@@ -113,6 +114,9 @@ def ratio(record: Record, mode: str, other: str) -> float | None:
     ours, theirs = seconds(record, mode, OURS), seconds(record, mode, other)
     if not (ours and theirs) or other == OURS:
         return None
+    if other == PLAIN:  # which may see fewer pairs
+        results = results_of(record, mode)
+        theirs *= results[OURS]["flops"] / results[PLAIN]["flops"]
     return ours / theirs if other == FP8_CACHE else theirs / ours
 
 

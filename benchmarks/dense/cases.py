@@ -10,8 +10,10 @@ import numpy as np
 import jaxflash
 from benchmarks.activations.recording import TRAINED_LAYERS, TRAINED_LENGTH
 from benchmarks.core.cases import FP8, TOKENS, Arrays, BaseCase
+from benchmarks.core.contender import PLAIN
 
 DROPOUT_SEED = 1
+TABLE_REACH = 128  # the longest distance that has an entry of its own
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Case(BaseCase):
     documents: tuple[int, ...] = ()
     mask: bool = False  # a lower triangle, passed as an array
     bias: bool = False
+    prefix: int = 0  # how many first keys every query sees too, through a mask function
+    table: bool = False  # a learned bias for each head and distance, through a score function
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
@@ -60,6 +64,8 @@ class Case(BaseCase):
         """The same problem without the options that are compared with our own plain speed."""
         return replace(
             self,
+            prefix=0,
+            table=False,
             softcap=None,
             alibi=False,
             sinks=False,
@@ -75,6 +81,7 @@ class Case(BaseCase):
         rows = np.arange(self.length)
         first = np.zeros_like(rows) if self.window is None else np.maximum(rows - self.window, 0)
         last = rows if self.is_causal or self.mask else np.full_like(rows, self.key_length - 1)
+        last = np.maximum(last, self.prefix - 1)
         if self.documents:
             edges, ids = np.cumsum((0, *self.documents)), self.segment_ids()
             first, last = np.maximum(first, edges[ids]), np.minimum(last, edges[ids + 1] - 1)
@@ -104,6 +111,8 @@ class Case(BaseCase):
         }
         if self.bias:
             shapes["bias"] = (1, self.heads, self.length, self.length)
+        if self.table:
+            shapes["table"] = (self.heads, 2 * TABLE_REACH + 1)
         arrays = self.options()
         for seed, (name, shape) in enumerate(shapes.items()):
             if recorded and name in recorded:
@@ -254,4 +263,11 @@ SUITES = {
     ],
     "float32": [Case("float32, causal", dtype="float32")],
     "cpu": [replace(_ON_CPU, name=f"length {length}", length=length) for length in (2048, 4096)],
+    "cpu-functions": [
+        replace(case, name=f"{case.name}, length {case.length}", peers=(PLAIN,))
+        for case in (
+            *(replace(_ON_CPU, name="prefix", length=n, prefix=n // 8) for n in (2048, 4096)),
+            *(replace(_ON_CPU, name="table", length=n, table=True) for n in (2048, 4096)),
+        )
+    ],
 }

@@ -13,7 +13,7 @@ import numpy as np
 import jaxflash
 from benchmarks.core.cases import FP8, TOKENS, Arrays
 from benchmarks.core.errors import LIMITS, RESULTS, relative_errors
-from benchmarks.dense.cases import DROPOUT_SEED, Case
+from benchmarks.dense.cases import DROPOUT_SEED, TABLE_REACH, Case
 
 # On the device or fetched: lists of four under "tokens" and "unquantised", and arrays otherwise.
 Samples = dict[str, Any]
@@ -62,6 +62,8 @@ def sample(
         parts["unquantised"] = checked(output, *(inputs[f"{x}_unquantised"] for x in TOKENS))
     if case.bias:
         parts["bias"] = inputs["bias"][:, heads][:, :, rows].astype("float32")
+    if case.table:
+        parts["table"] = inputs["table"][heads].astype("float32")
     for name in ("alibi_slopes", "sinks"):
         if name in inputs:
             parts[name] = inputs[name][heads, None, None]
@@ -92,6 +94,8 @@ def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> li
         x += parts["bias"]
     if case.alibi:
         x -= parts["alibi_slopes"] * np.abs(rows - columns).astype(np.float32)
+    if case.table:
+        x += parts["table"][:, (rows - columns).clip(-TABLE_REACH, TABLE_REACH) + TABLE_REACH]
     np.copyto(x, -np.inf, where=(columns < first) | (last < columns))
     sinks = parts.get("sinks", np.float32(-np.inf))
     top = np.maximum(x.max(axis=-1, keepdims=True), sinks)

@@ -9,7 +9,7 @@ import jax
 import jaxflash
 from benchmarks.core.cases import FP8, Arrays
 from benchmarks.core.contender import OURS, PLAIN, Contender, Tensor, Tensors
-from benchmarks.dense.cases import Case
+from benchmarks.dense.cases import TABLE_REACH, Case
 
 
 def _descale(case: Case, arrays: Tensors) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -19,6 +19,15 @@ def _descale(case: Case, arrays: Tensors) -> tuple[Tensor, Tensor, Tensor] | Non
 
 
 def _jaxflash(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
+    def prefix(b: jax.Array, h: jax.Array, q_idx: jax.Array, kv_idx: jax.Array) -> jax.Array:
+        return (kv_idx < case.prefix) | (kv_idx <= q_idx)
+
+    def table(
+        score: jax.Array, b: jax.Array, h: jax.Array, q_idx: jax.Array, kv_idx: jax.Array
+    ) -> jax.Array:
+        place = (q_idx - kv_idx).clip(-TABLE_REACH, TABLE_REACH) + TABLE_REACH
+        return score + arrays["table"][h, place].astype(score.dtype)
+
     query, key, value = tokens
     return jaxflash.dot_product_attention(
         query,
@@ -26,7 +35,9 @@ def _jaxflash(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
         value,
         bias=arrays.get("bias"),
         mask=arrays.get("mask"),
-        is_causal=case.is_causal,
+        is_causal=case.is_causal and not case.prefix,
+        mask_mod=prefix if case.prefix else None,
+        score_mod=table if case.table else None,
         local_window_size=None if case.window is None else (case.window, 0),
         implementation=case.implementation,
         softcap=case.softcap,

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.activations import recording
 from benchmarks.core.cases import FP8, TOKENS, Arrays
 from benchmarks.core.contender import PLAIN, Contender, Tensor, Tensors
-from benchmarks.core.errors import relative_errors
+from benchmarks.core.errors import RESULTS, relative_errors
 from benchmarks.core.records import Result
 from benchmarks.core.timing import Entry, compile_later, take_turns
 from benchmarks.dense import check
@@ -29,8 +29,13 @@ def step(entry: Entry[Case], case: Case, arrays: Tensors) -> tuple[Tensor, ...]:
 
         output = attend(*tokens)
         return (output, *torch.autograd.grad(output, tokens, arrays["cotangent"]))
-    output, pullback = jax.vjp(attend, *tokens)
-    return (output, *pullback(arrays["cotangent"]))
+
+    def trained(tokens: list[Tensor], weights: Tensors) -> Tensor:
+        return entry.contender.attend(case, arrays | weights, *tokens)
+
+    output, pullback = jax.vjp(trained, tokens, {"table": arrays["table"]} if case.table else {})
+    of_tokens, of_weights = pullback(arrays["cotangent"])
+    return (output, *of_tokens, *of_weights.values())
 
 
 def _to_torch(array: jax.Array) -> Tensor:
@@ -113,7 +118,8 @@ class Measurement:
                         entry.call = bind(entry, case, arrays)
         take_turns(self.entries, self.device, rounds, round_seconds)
         for entry in self.entries:
-            entry.result["flops"] = case.flops(entry.mode)
+            solved = case.without_options() if entry.contender.name == PLAIN else case
+            entry.result["flops"] = solved.flops(entry.mode)
         return [entry.result for entry in self.entries]
 
     def _sample(self, arrays: Arrays, results: Sequence[jax.Array]) -> check.Samples:
@@ -131,7 +137,7 @@ class Measurement:
             entry.result["temporary_bytes"] = memory.temp_size_in_bytes
         if entry.contender.name == PLAIN:  # which solves another problem, checked in the grid
             return
-        actual = self._sample(arrays, results)["tokens"][: len(results)]
+        actual = self._sample(arrays, results[: len(RESULTS)])["tokens"][: len(results)]
         errors = relative_errors(actual, expected.results)
         entry.record_errors(errors, expected.limits)
         if expected.unquantised:

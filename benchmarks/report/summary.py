@@ -31,6 +31,7 @@ BESIDE_OURSELVES = (
     ("Wide logits, over narrow: other kernels", "spread-kernels", ""),
     ("Wide logits, over narrow: decode", "spread-decode", ""),
     ("Paged prefill, over contiguous", "prefill", ""),
+    ("CPU, a function over none", "cpu-functions", ""),
 )
 
 

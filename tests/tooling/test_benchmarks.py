@@ -11,7 +11,7 @@ from benchmarks import run
 from benchmarks.activations import recording, smollm
 from benchmarks.core import timing
 from benchmarks.core.cases import FP8, TOKENS
-from benchmarks.core.contender import CONTIGUOUS, FP8_CACHE, OURS
+from benchmarks.core.contender import CONTIGUOUS, FP8_CACHE, OURS, PLAIN
 from benchmarks.core.records import results_of, speed
 from benchmarks.dense.cases import SUITES, Case
 from benchmarks.dense.contenders import JAXFLASH, PEERS
@@ -211,6 +211,16 @@ def test_every_feature_passes_its_check_and_is_reported(device, tmp_path):
     assert "\nold\n" not in text
     assert text.count("## ") == len(cases)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_functions_are_checked_and_compared_per_visible_pair(device, tmp_path):
+    case = replace(SUITES["cpu-functions"][0], table=True)
+    (record,) = measure([("cpu-functions", case)], device, tmp_path / "run.json")
+    assert run.failures(record) == []
+    ours, plain = (results_of(record, "training")[name] for name in (OURS, PLAIN))
+    assert ours["flops"] / plain["flops"] == pytest.approx(1 + 256 * 255 / (300 * 301))
+    share = speed(record, "training", OURS) / speed(record, "training", PLAIN)
+    assert f"training, {case.name}: {share:.2f}x plain" in ratio_lines([record])
 
 
 def test_wrong_and_failing_contenders_are_recorded(device, tmp_path, monkeypatch):
