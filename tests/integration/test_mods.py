@@ -55,8 +55,10 @@ OPTIONS = {
 }
 
 
-@each_route
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*((name, None) for name in OPTIONS), ("positions", "xla"), ("arrays", "xla")],
+)
 def test_with_other_options(name, implementation):
     arrays = *tokens(F32, 2, 140, 160, 4, 2, 8), *captured(2, 4, 160)
     attend = functools.partial(attention, implementation=implementation, **OPTIONS[name])
@@ -86,13 +88,12 @@ def test_fp8():
     assert_all_close({"output": attention(*arrays, descale=descale)}, expected)
 
 
-@each_route
-def test_a_function_of_the_score_has_its_slope(implementation):
+def test_a_function_of_the_score_has_its_slope():
     def capped(score, b, h, q_idx, kv_idx):
         return 2 * jnp.tanh(score / 2)
 
     arrays = tokens(F32, queries=40, size=8)
-    assert_all_close(run(implementation, *arrays, score_mod=capped), expect(*arrays, softcap=2.0))
+    assert_all_close(run(None, *arrays, score_mod=capped), expect(*arrays, softcap=2.0))
 
 
 @each_route

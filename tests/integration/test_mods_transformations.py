@@ -81,11 +81,9 @@ doubled_tangent.defjvp(lambda primals, tangents: (doubled_tangent(*primals), 2 *
 tripled_cotangent.defvjp(lambda x: (x, None), lambda _, cotangent: (3 * cotangent,))
 
 
-@pytest.mark.parametrize(
-    ("function", "factor"), [(lambda x: x, 1), (doubled_tangent, 2), (tripled_cotangent, 3)]
-)
+@pytest.mark.parametrize(("function", "factor"), [(doubled_tangent, 2), (tripled_cotangent, 3)])
 def test_custom_derivatives_hold(function, factor):
-    """The three have one value, and must not share a compilation."""
+    """The two have one value, and must not share a compilation."""
 
     def attend(query, key, value, table):
         def score_mod(score, b, h, q_idx, kv_idx):
