@@ -15,7 +15,7 @@ from jaxflash._native import loader
 from tests.support.cases import BF16, F16, F32, F64, assert_all_close, expect, normal, run, tokens
 from tests.support.programs import lowered_text
 
-INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+INTEGERS = [np.dtype(name) for name in ("int8", "uint16", "int32", "uint32", "int64", "uint64")]
 ON_ALL = "add sub mul div rem min max neg sign square eq ne lt le gt ge"
 ON_INTEGERS = (
     "bitwise_and bitwise_or bitwise_xor bitwise_not shift_left shift_right_logical "

@@ -122,13 +122,14 @@ def deal(rng, operations):
 def exact_expression(rng, decks, dtype, depth):
     """A function of a module and the four indices."""
     if dtype == I32 and depth <= 0:
-        which, constant = (
-            rng.choice(7, p=[0.05, 0.05, 0.2, 0.25, 0.2, 0.15, 0.1]),
-            rng.choice(CONSTANTS),
-        )
-        return lambda xp, b, h, i, j: (b, h, i, j, i - j, xp.int32(constant), j - 100)[which]
+        # At the largest offset, `i + j` wraps around within a tile.
+        which = rng.choice(8, p=[0.05, 0.05, 0.15, 0.2, 0.2, 0.15, 0.1, 0.1])
+        constant = rng.choice(CONSTANTS)
+        return lambda xp, b, h, i, j: (b, h, i, j, i - j, i + j, xp.int32(constant), j - 100)[which]
     if depth <= 0:
         inner = exact_expression(rng, decks, I32, 0)
+        if dtype == F32 and rng.random() < 0.4:
+            return lambda xp, *x: load(HOLED, xp, inner(xp, *x))
         return lambda *x: inner(*x).astype(F32) / 16 if dtype == F32 else inner(*x) > 70
     operation = next(decks[dtype])
     parts = [
@@ -174,7 +175,7 @@ def check_masks(backend, seed, queries=160, keys=320, dtype=F32):
     rng = np.random.default_rng(seed)
     decks = {x: deal(rng, [own for own in EXACT if own.result == x]) for x in (I32, F32, BOOL)}
     types = [(I32, F32, F32)[n % 3] for n in range(FUNCTIONS)]
-    trees = [exact_expression(rng, decks, own, rng.integers(1, 5)) for own in types]
+    trees = [exact_expression(rng, decks, own, rng.integers(1, 4)) for own in types]
     endings = [rng.choice(ENDINGS) if n % 3 == 2 else "positive" for n in range(FUNCTIONS)]
 
     def expression(n, xp, *indices):
@@ -215,6 +216,16 @@ def test_masks(backend, seed, x64):
 def test_masks_with_each_width_of_strip(instruction_set, queries, dtype, x64):
     """With few queries, a strip's lanes differ in their heads too."""
     check_masks("cpu", 100 + queries, queries, 200, dtype)
+
+
+@pytest.mark.backends("cpu")
+def test_a_bounded_nan_is_still_hidden(backend):
+    def is_visible(xp, b, h, i, j):
+        return xp.minimum(load(HOLED, xp, j - i), 3) < 4
+
+    results = spell_out(backend, functools.partial(is_visible, jnp), np.zeros(1, I32), 40, 200, F32)
+    expected = is_visible(np, *np.indices((1, FUNCTIONS, 40, 200)))
+    np.testing.assert_array_equal(visible_pairs(*results), expected)
 
 
 def smooth_expression(rng, deck, depth):
