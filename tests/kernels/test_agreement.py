@@ -44,6 +44,10 @@ def test_the_operand_tables_have_the_same_axes():
         "key_starts",
         "query_indices",
         "head_indices",
+        # Programs read these as captures,
+        *("mask_arrays", "score_arrays", "score_weights", "blocks", "first_queries"),
+        *("batch_indices", "sequence_indices", "query_heads"),
+        "first_keys",  # and only plain JAX has this.
     }
     for name in native.keys() - only_native:
         axes = native[name].upper().lstrip("AB*").replace("G", "K")
