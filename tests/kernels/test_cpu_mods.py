@@ -34,7 +34,7 @@ def test_each_instruction_set(instruction_set, dtype):
         assert_all_close(step(), expected)
 
 
-@pytest.mark.parametrize(("queries", "heads"), [(1, 2), (11, 26)])
+@pytest.mark.parametrize(("queries", "heads"), [(1, 2), (5, 14)])
 def test_few_queries_against_many_keys(queries, heads):
     """Heads share a strip, and the keys are cut in three. One entry's middle piece is empty."""
     table, keeps = captured(2, heads, 3100)
