@@ -8,7 +8,6 @@ from typing import Any
 import architectures
 import toolkit
 
-_CUTLASS = "nvidia-cutlass==4.2.0.0"
 _COMPILER = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
 
 
@@ -17,10 +16,9 @@ def cuda_requirements() -> list[str]:
         chosen = architectures.choose(os.environ.get("JAXFLASH_CUDA_ARCHS", ""))
     except ValueError as error:
         sys.exit(str(error))
-    requirements = [_CUTLASS] if 90 in chosen else []
-    if chosen and not _has_compiler():
-        requirements += [f"nvidia-{name}{toolkit.to_fetch()}" for name in _COMPILER]
-    return requirements
+    if not chosen or _has_compiler():
+        return []
+    return [f"nvidia-{name}{toolkit.to_fetch()}" for name in _COMPILER]
 
 
 def _has_compiler() -> bool:

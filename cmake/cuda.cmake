@@ -66,8 +66,3 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # With no link to the driver or to a shared runtime, the module imports on any machine.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-
-if(90 IN_LIST JAXFLASH_ARCHITECTURES)
-  jaxflash_find_package(cutlass_folder cutlass_library "nvidia-cutlass==4.2.0.0")
-  jaxflash_mirror("${cutlass_folder}/source/include" cutlass)
-endif()

@@ -86,7 +86,6 @@ if(90 IN_LIST JAXFLASH_ARCHITECTURES)
   jaxflash_add_cuda_library(cuda_sm90 ${sources})
   # These need the features of 90a, which no other chip has.
   set_target_properties(cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_include_directories(cuda_sm90 SYSTEM PRIVATE "${JAXFLASH_MIRROR}/cutlass")
   target_compile_definitions(cuda_common PRIVATE JAXFLASH_HAS_SM90)
 endif()
 

@@ -194,7 +194,6 @@ def test_a_build_downloads_only_what_it_needs(architectures, monkeypatch, settin
     monkeypatch.delenv("CUDACXX", raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: name if has_nvcc else None)
     requirements = " ".join(importlib.import_module("build_backend").cuda_requirements())
-    assert ("cutlass" in requirements) == ("90" in setting)
     assert ("nvcc" in requirements) == (setting != "none" and not has_nvcc)
 
 

@@ -28,8 +28,8 @@ LAYERS = {
 }
 # Each of these has a form for device code alone, which needs no host compiler.
 DEVICE_HEADERS = {
-    *("cmath", "cstddef", "cstdint", "cstring", "limits", "type_traits", "utility"),
-    *("cuda/ptx", "cuda_bf16.h", "cuda_fp16.h", "cute/arch/mma_sm90_gmma.hpp"),
+    *("cmath", "cstddef", "cstdint", "cstring", "limits", "type_traits"),
+    *("cuda_bf16.h", "cuda_fp16.h"),
 }
 
 

@@ -36,12 +36,8 @@ class alignas(128) ColumnTerms {
   JAXFLASH_DEVICE void issue(Fragment<kColumns>& result, const Picker& picker) const {
     // No swizzle, and 128 bytes between sets of 8 columns.
     const uint64_t descriptor = uint64_t{128 / 16} << 32 | shared_address(this) % (1 << 18) / 16;
-    using Operation =
-        typename instruction::Wgmma<__nv_bfloat16,
-                                    kColumns>::template FromRegisters<instruction::kAlongWidth>;
-    const uint32_t* const words = picker.registers;
-    instruction::issue<Operation>(result, false, words[0], words[1], words[2], words[3],
-                                  descriptor);
+    Wgmma<__nv_bfloat16, kColumns>::from_registers(result.registers, false, picker.registers,
+                                                   descriptor);
   }
 
  private:
@@ -105,7 +101,7 @@ class StatisticsTable {
         deltas_.set(column, source.deltas[i]);
       }
     }
-    if (kFoldsDeltas) ptx::fence_proxy_async(ptx::space_shared);
+    if (kFoldsDeltas) fence_proxy();
   }
 
   // What `start_dot_products` begins the scores (0) or their cotangents (1) with.

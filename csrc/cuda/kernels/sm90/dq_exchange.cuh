@@ -72,14 +72,13 @@ class DqExchange {
     unsigned use = 0;
     const auto take_over = [&](auto then) {
       handovers_[group].consumer_wait(use);
-      ptx::fence_proxy_async(ptx::space_shared);
+      fence_proxy();
       then();
       if (run) {
         const Pieces& pieces = epilogues[warp].template as<Pieces>();
-        ptx::cp_reduce_async_bulk(
-            ptx::space_global, ptx::space_shared, ptx::op_add, &run[begin * kWarpSize].x,
-            &pieces[begin - first_column(group) / 8][0].x, count * sizeof(pieces[0]));
-        ptx::cp_async_bulk_commit_group();
+        start_adding(&run[begin * kWarpSize].x, &pieces[begin - first_column(group) / 8][0].x,
+                     count * sizeof(pieces[0]));
+        commit_stores();
       }
       run = nullptr;
       Epilogue::drain();

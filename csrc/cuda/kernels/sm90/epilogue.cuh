@@ -17,18 +17,18 @@ class alignas(1024) EpilogueBuffer {
   // One lane runs `copy()`, which sees what the warp has written.
   template <class Copy>
   JAXFLASH_DEVICE static void post(Copy copy) {
-    ptx::fence_proxy_async(ptx::space_shared);
+    fence_proxy();
     __syncwarp();
     if (elected()) {
       copy();
-      ptx::cp_async_bulk_commit_group();
+      commit_stores();
     }
     __syncwarp();
   }
 
   // Waits until the engine has read all that was posted: before writing again, and before leaving.
   JAXFLASH_DEVICE static void drain() {
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+    await_sources();
     __syncwarp();
   }
 

@@ -1,15 +1,11 @@
 // How a block's warps wait for each other: a tile scheduler, a loader, and warpgroups of consumers.
 #pragma once
 
-#include <cuda/ptx>
-
-#include "cuda/kernels/common/copy.cuh"
 #include "cuda/kernels/common/dependent_launch.cuh"
+#include "cuda/kernels/sm90/bulk_copy.cuh"
 #include "cuda/kernels/tile/fragment.cuh"
 
 namespace jaxflash::cuda::sm90 {
-
-namespace ptx = ::cuda::ptx;
 
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
@@ -29,7 +25,7 @@ struct WarpRoles {
   template <class Schedule, class Load, class Assist, class Consume>
   JAXFLASH_DEVICE static void run(const Dependency& dependency, Schedule schedule, Load load,
                                   Assist assist, Consume consume) {
-    ptx::fence_proxy_async(ptx::space_shared);
+    fence_proxy();
     __syncthreads();  // The barriers are initialised.
     if (!await_previous_kernel(dependency)) return;
     const int warp = warp_index();
@@ -62,8 +58,8 @@ class Pipeline {
 
   JAXFLASH_DEVICE void initialize(int consumer_warps, int producer_warps = 1) {
     for (int i = 0; i < kStages; ++i) {
-      ptx::mbarrier_init(&full_[i], producer_warps);
-      ptx::mbarrier_init(&empty_[i], consumer_warps);
+      initialize_barrier(&full_[i], producer_warps);
+      initialize_barrier(&empty_[i], consumer_warps);
     }
   }
 
@@ -79,8 +75,7 @@ class Pipeline {
     __syncwarp();
     if (elected()) {
       fill(&full_[stage(use)]);
-      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
-                                     &full_[stage(use)], bytes);
+      arrive_expecting(&full_[stage(use)], bytes);
     }
     __syncwarp();
   }
@@ -110,7 +105,7 @@ class Pipeline {
   }
 
   JAXFLASH_DEVICE static void wait(uint64_t* barrier, unsigned parity) {
-    while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
+    while (!try_wait(barrier, parity)) {
     }
   }
 

@@ -35,8 +35,7 @@ struct alignas(1024) SharedTile : Panels<kRows, kWidth, kPanelWidthValue> {
       const int32_t coordinates[] = {source_column + panel * kPanelWidth,
                                      source.origin.token + source.token, source.head,
                                      source.origin.sequence, source.origin.wrap};
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                panels[panel] + first_row * kRowBytes, &map, coordinates, barrier);
+      start_loading_box(panels[panel] + first_row * kRowBytes, map, coordinates, barrier);
     }
   }
 
@@ -55,8 +54,7 @@ struct alignas(1024) SharedTile : Panels<kRows, kWidth, kPanelWidthValue> {
     for (int panel = 0; panel < kPanels; ++panel) {
       const int32_t coordinates[] = {panel * kPanelWidth, target.origin.token + target.token,
                                      target.head, target.origin.sequence, target.origin.wrap};
-      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, coordinates,
-                                panels[panel]);
+      start_storing_box(map, coordinates, panels[panel]);
     }
   }
 
