@@ -52,24 +52,29 @@ target_compile_definitions(_cuda PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}"
 # The static runtime's symbols stay private, whatever other runtime the process has loaded.
 target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:--as-needed")
 
+# Kernels for users' functions are compiled from these at run time.
+install(DIRECTORY core DESTINATION jaxflash/include)
+install(DIRECTORY cuda/kernels DESTINATION jaxflash/include/cuda)
+
 # Where nvcc leaves its PTX for the emulator.
 set(JAXFLASH_PTX_FOLDER "${PROJECT_BINARY_DIR}/ptx")
 
 function(jaxflash_add_cuda_library name)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr)
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   target_link_libraries(_cuda PRIVATE ${name})
   set(JAXFLASH_CUDA_LIBRARIES ${JAXFLASH_CUDA_LIBRARIES} ${name} PARENT_SCOPE)
   if(JAXFLASH_EMULATOR)
     file(MAKE_DIRECTORY "${JAXFLASH_PTX_FOLDER}/${name}")
-    target_compile_options(${name} PRIVATE --keep "--keep-dir=${JAXFLASH_PTX_FOLDER}/${name}")
+    target_compile_options(${name} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:--keep;--keep-dir=${JAXFLASH_PTX_FOLDER}/${name}>")
   endif()
 endfunction()
 
 jaxflash_add_cuda_library(cuda_simt cuda/launch/simt.cu)
 
-file(GLOB sources CONFIGURE_DEPENDS cuda/launch/*.cu cuda/launch/sm80/*/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS cuda/launch/*.cc cuda/launch/*.cu cuda/launch/sm80/*/*.cu)
 list(FILTER sources EXCLUDE REGEX "/simt\\.cu$")
 jaxflash_add_cuda_library(cuda_common ${sources})
 target_compile_definitions(cuda_common PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")

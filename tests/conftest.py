@@ -14,6 +14,7 @@ if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import pytest
@@ -21,6 +22,8 @@ import pytest
 from jaxflash._native import cuda_driver, gpus
 from tests.support import emulation
 from tests.support.cases import ON_GPU
+
+os.environ.setdefault("JAXFLASH_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

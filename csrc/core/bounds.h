@@ -184,6 +184,12 @@ JAXFLASH_INLINE Range<int32_t> compared(Opcode opcode, Range<T> a, Range<T> b) {
   return {a.is_single() && b.is_single() && a.low == b.low, a.low <= b.high && b.low <= a.high};
 }
 
+template <class T>
+JAXFLASH_INLINE Range<T> selected(Range<int32_t> condition, Range<T> if_true, Range<T> if_false) {
+  if (!condition.contains(0)) return if_true;
+  return condition.is_single() ? if_false : if_false.hull(if_true);
+}
+
 template <class To, class From>
 JAXFLASH_INLINE Range<To> converted(Range<From> a) {
   if constexpr (std::is_integral_v<To> && std::is_integral_v<From>) {
@@ -228,12 +234,9 @@ JAXFLASH_INLINE Bounds bounds_of(const Program& program, int index, const Bounds
   return with_type(program[last].type, [&]<class T>(T) -> Bounds {
     const Range<T> a = known[instruction.operand(0)].as<T>(), b = known[last].as<T>();
     switch (instruction.form()) {
-      case Form::kSelect: {
-        const Range<int32_t> condition = known[instruction.operand(0)].as<int32_t>();
-        const Range<T> if_true = known[instruction.operand(1)].as<T>();
-        if (!condition.contains(0)) return if_true;
-        return condition.is_single() ? b : b.hull(if_true);
-      }
+      case Form::kSelect:
+        return bounds::selected(known[instruction.operand(0)].as<int32_t>(),
+                                known[instruction.operand(1)].as<T>(), b);
       case Form::kConvert:
         return with_type(instruction.type, [&]<class To>(To) -> Bounds {
           const bool keeps_order = instruction.opcode == Opcode::kConvert;

@@ -87,6 +87,8 @@ struct BackwardCall {
   BiasView bias_gradient;          // real, shaped as the bias
   void* scale_gradient = nullptr;  // real [B,N,T]: each query's share
 
+  bool adds_to_captures = false;  // on a GPU: whether this launch sums their gradients
+
   // Gradients must repeat bit for bit. Never set together with the gradient of a broadcast bias.
   bool deterministic = false;
 

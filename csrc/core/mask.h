@@ -9,6 +9,8 @@
 
 namespace jaxflash {
 
+struct Capture;
+
 enum class Side { kQueries, kKeys };
 
 JAXFLASH_INLINE constexpr Side opposite(Side side) {
@@ -73,6 +75,8 @@ struct Mask {
   int64_t query_offset = 0;
   const int32_t* query_offsets = nullptr;  // [B], added to `query_offset`
   BiasView array;                          // one byte an element
+  // On a GPU, not null if there is a mask function: the call's captures, in the device's memory.
+  const Capture* mod = nullptr;
 
   template <Side kSide>
   JAXFLASH_INLINE const Tokens& tokens() const {

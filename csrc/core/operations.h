@@ -74,10 +74,17 @@ JAXFLASH_INLINE T apply_to_integers(T a, T b) {
   if constexpr (kOpcode == kShiftRightLogical) return y > kLastBit ? 0 : x >> (y & kLastBit);
 }
 
-// Each result is rounded by itself, so a caller must not let its compiler fuse two.
+// Each result is rounded by itself, so a caller on the host must not let its compiler fuse two.
 template <Opcode kOpcode, class T>
 JAXFLASH_INLINE T apply_to_floats(T a, [[maybe_unused]] T b) {
   using enum Opcode;
+#ifdef __CUDA_ARCH__
+  if constexpr (kOpcode == kSubtract) b = -b;
+  if constexpr (kOpcode == kAdd || kOpcode == kSubtract)
+    return sizeof(T) == 4 ? T(__fadd_rn(a, b)) : T(__dadd_rn(a, b));
+  if constexpr (kOpcode == kMultiply)
+    return sizeof(T) == 4 ? T(__fmul_rn(a, b)) : T(__dmul_rn(a, b));
+#endif
   if constexpr (kOpcode == kAdd) return a + b;
   if constexpr (kOpcode == kSubtract) return a - b;
   if constexpr (kOpcode == kMultiply) return a * b;

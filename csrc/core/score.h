@@ -6,6 +6,8 @@
 
 namespace jaxflash {
 
+struct Capture;
+
 // Factors of the call's real type that broadcast to [B,K].
 struct Descales {
   const void* data = nullptr;
@@ -32,6 +34,7 @@ struct Score {
   // the output.
   Descales score_descales;
   Descales value_descales;
+  const Capture* mod = nullptr;  // for a score function, as in Mask
 
   template <class Real>
   JAXFLASH_INLINE Real scale_of(int b) const {

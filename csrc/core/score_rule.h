@@ -28,10 +28,23 @@ enum Option : unsigned {
   kAlibi = 32,
   kMaskArray = 64,
   kDropout = 128,
+  kMaskMod = 256,
+  kScoreMod = 512,
 };
 
 inline constexpr unsigned kAnyOptions = ~0u;
 inline constexpr unsigned kScaleOptions = kTracedScale | kExtremeScale | kDescales;
+
+// A GPU kernel with functions is compiled at run time, for a call whose options are known.
+#ifdef JAXFLASH_CALL_OPTIONS
+inline constexpr unsigned kPossibleOptions = JAXFLASH_CALL_OPTIONS;
+inline constexpr unsigned kCertainOptions = JAXFLASH_CALL_OPTIONS;
+#else
+inline constexpr unsigned kPossibleOptions = ~(kMaskMod | kScoreMod);
+inline constexpr unsigned kCertainOptions = 0;
+#endif
+inline constexpr bool kHasMaskMod = kCertainOptions & kMaskMod;
+inline constexpr bool kHasScoreMod = kCertainOptions & kScoreMod;
 
 // Whether a kernel may take maxima and hide keys first, and multiply by `factor` afterwards.
 template <class Real>
@@ -58,6 +71,10 @@ JAXFLASH_INLINE bool has_option(const Attention& attention, Option option) {
       return attention.mask.array.data;
     case kDropout:
       return attention.dropout.seeds;
+    case kMaskMod:
+      return attention.mask.mod;
+    case kScoreMod:
+      return attention.score.mod;
   }
   return false;
 }
@@ -121,6 +138,7 @@ class ScoreRule {
   template <Option kOption>
   JAXFLASH_INLINE bool has() const {
     if constexpr (kOptions != kAnyOptions) return kOptions == kOption;
+    if constexpr (kCertainOptions != 0) return kCertainOptions & kOption;
     if constexpr (kOption == kSoftcap) return constants_.softcap != 0;  // with no double
     return has_option(attention_, kOption);
   }
@@ -210,7 +228,7 @@ class ScoreRule {
   template <class Pairs>
   JAXFLASH_KERNEL_INLINE static void hide(const Mask& mask, Doubts doubts, Pairs&& pairs) {
     if (doubts.segments) pairs.keep_by_segments([](auto a, auto b) { return same_segment(a, b); });
-    if (kOptions & kMaskArray && doubts.mask_array) {
+    if (kOptions & kPossibleOptions & kMaskArray && doubts.mask_array) {
       pairs.keep_by_elements(mask.array, [](auto element) { return element != 0; });
     }
     if constexpr (requires { pairs.keep_by_mask_mod(); }) pairs.keep_by_mask_mod();

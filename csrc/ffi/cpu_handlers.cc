@@ -28,8 +28,9 @@ XLA_FFI_DEFINE_HANDLER(kPaged, (run<PagedCall, cpu::paged>), binding<xla::ffi::T
 }  // namespace
 
 Handlers cpu_handlers() {
-  return {reinterpret_cast<void*>(kForward), reinterpret_cast<void*>(kBackward),
-          reinterpret_cast<void*>(kPaged)};
+  return {{reinterpret_cast<void*>(kForward)},
+          {reinterpret_cast<void*>(kBackward)},
+          {reinterpret_cast<void*>(kPaged)}};
 }
 
 }  // namespace jaxflash::ffi

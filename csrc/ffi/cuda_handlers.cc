@@ -5,41 +5,50 @@
 namespace jaxflash::ffi {
 namespace {
 
-template <class Call, Status (*kRun)(const Call&, cuda::Stream)>
-xla::ffi::Error run(cuda::Stream stream, xla::ffi::RemainingArgs operands,
-                    xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
-  return handle<Call>({Platform::kCuda, operands, results, attributes},
-                      [&](const Call& call) { return kRun(call, stream); });
-}
+template <class Call, Status (*kRun)(const Call&, const Mods&, cuda::Target)>
+struct Stages {
+  static xla::ffi::Error run(cuda::Target target, const Frame& frame) {
+    return handle<Call>(
+        frame, [&](const Call& call, const Mods& mods) { return kRun(call, mods, target); });
+  }
 
-using Stream = xla::ffi::PlatformStream<cuda::Stream>;
+  // Kernels are compiled and loaded here, before any graph is captured.
+  static xla::ffi::Error initialize(xla::ffi::RemainingArgs operands,
+                                    xla::ffi::RemainingRets results,
+                                    xla::ffi::Dictionary attributes) {
+    if (attributes.contains("mask_program") || attributes.contains("score_program")) {
+      run({.is_dry = true},
+          {Platform::kCuda, operands, results, attributes});  // The next stage reports any error.
+    }
+    return guard([] {
+      cuda::initialize();
+      return Status();
+    });
+  }
 
-XLA_FFI_DEFINE_HANDLER(kForward, (run<ForwardCall, cuda::forward>), binding<Stream>(),
-                       {xla::ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kBackward, (run<BackwardCall, cuda::backward>), binding<Stream>(),
-                       {xla::ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kPaged, (run<PagedCall, cuda::paged>), binding<Stream>(),
-                       {xla::ffi::Traits::kCmdBufferCompatible});
+  static xla::ffi::Error execute(cuda::Stream stream, xla::ffi::RemainingArgs operands,
+                                 xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
+    return run({stream}, {Platform::kCuda, operands, results, attributes});
+  }
 
-xla::ffi::Error initialize(xla::ffi::RemainingArgs, xla::ffi::RemainingRets, xla::ffi::Dictionary) {
-  return guard([] {
-    cuda::initialize();
-    return Status();
-  });
-}
-
-XLA_FFI_DEFINE_HANDLER(kInitialize, initialize,
-                       xla::ffi::Ffi::Bind<xla::ffi::ExecutionStage::kInitialize>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs(),
-                       {xla::ffi::Traits::kCmdBufferCompatible});
+  static Handler handler() {
+    using xla::ffi::ExecutionStage, xla::ffi::Traits;
+    XLA_FFI_DEFINE_HANDLER(kExecute, execute, binding<xla::ffi::PlatformStream<cuda::Stream>>(),
+                           {Traits::kCmdBufferCompatible});
+    XLA_FFI_DEFINE_HANDLER(
+        kInitialize, initialize,
+        xla::ffi::Ffi::Bind<ExecutionStage::kInitialize>().RemainingArgs().RemainingRets().Attrs(),
+        {Traits::kCmdBufferCompatible});
+    return {reinterpret_cast<void*>(kExecute), reinterpret_cast<void*>(kInitialize)};
+  }
+};
 
 }  // namespace
 
 Handlers cuda_handlers() {
-  return {reinterpret_cast<void*>(kForward), reinterpret_cast<void*>(kBackward),
-          reinterpret_cast<void*>(kPaged), reinterpret_cast<void*>(kInitialize)};
+  return {Stages<ForwardCall, cuda::forward>::handler(),
+          Stages<BackwardCall, cuda::backward>::handler(),
+          Stages<PagedCall, cuda::paged>::handler()};
 }
 
 }  // namespace jaxflash::ffi

@@ -3,7 +3,6 @@
 
 #include <exception>
 #include <new>
-#include <type_traits>
 
 #include "core/call.h"
 #include "core/program.h"
@@ -38,19 +37,14 @@ xla::ffi::Error guard(const Run& run) {
   }
 }
 
-// Decodes a call and hands it to `run`, with its functions if `run` takes those.
+// Decodes a call and hands it to `run`, with its functions.
 template <class Call, class Run>
 xla::ffi::Error handle(const Frame& frame, const Run& run) {
   return guard([&]() -> Status {
     Call call;
     Mods mods;
     JAXFLASH_TRY(decode(frame, call, mods));
-    if constexpr (std::is_invocable_v<Run, Call&, Mods&>) {
-      return run(call, mods);
-    } else {
-      if (!mods.mask.size && !mods.score.size) return run(call);
-      return unsupported("these kernels take no mask_program or score_program");
-    }
+    return run(call, mods);
   });
 }
 

@@ -3,11 +3,15 @@
 
 namespace jaxflash::ffi {
 
+struct Handler {
+  void* execute;
+  void* initialize = nullptr;  // the stage before a program runs
+};
+
 struct Handlers {
-  void* forward;
-  void* backward;
-  void* paged;
-  void* initialize = nullptr;  // the stage before a program runs, for all three
+  Handler forward;
+  Handler backward;
+  Handler paged;
 };
 
 // Each module has one of these.

@@ -8,11 +8,11 @@
 namespace jaxflash::python {
 
 inline void export_handlers(nanobind::module_& module, const ffi::Handlers& handlers) {
-  const auto stages = [&](void* execute) -> nanobind::object {
-    if (!handlers.initialize) return nanobind::capsule(execute);
+  const auto stages = [](const ffi::Handler& handler) -> nanobind::object {
+    if (!handler.initialize) return nanobind::capsule(handler.execute);
     nanobind::dict both;
-    both["initialize"] = nanobind::capsule(handlers.initialize);
-    both["execute"] = nanobind::capsule(execute);
+    both["initialize"] = nanobind::capsule(handler.initialize);
+    both["execute"] = nanobind::capsule(handler.execute);
     return both;
   };
   module.attr("forward") = stages(handlers.forward);

@@ -99,8 +99,8 @@ def dot_product_attention(
 
     Both results have gradients for `query`, `key`, `value`, `bias`, `scale`, `sinks`,
     `alibi_slopes` and the float arrays that `score_mod` closes over. Only those that are asked for
-    are computed. Two take a slower route through plain JAX: that of the slopes, and on a GPU that
-    of a broadcast bias with `deterministic_backward=True`.
+    are computed. Some take a slower route through plain JAX: that of the slopes, and on a GPU with
+    `deterministic_backward=True` those of a broadcast bias and of `score_mod`'s arrays.
 
     Args:
         query: `[B,T,N,H]`, in bfloat16, float16, float32 or float64, or with no gradients in

@@ -6,7 +6,7 @@ import jax
 
 from jaxflash._diagnosis import self_check
 from jaxflash._diagnosis.report import Report
-from jaxflash._native import cuda_driver, loader
+from jaxflash._native import compiler, cuda_driver, kernel_cache, loader
 from jaxflash._primitives import backends
 
 _START_ERRORS = (RuntimeError, AssertionError)  # JAX asserts that some platform starts.
@@ -37,6 +37,8 @@ def examine(report: Report, driver: cuda_driver.Driver | None) -> None:
                 report.fact(dtype, "unusable")
             else:
                 report.fact(dtype, _examine_kernel(report, dtype, device))
+        if device.platform != "cpu" and not report.problems:
+            report.fact("functions", _examine_compiler(report, device))
 
 
 def _examine_build(report: Report) -> str | None:
@@ -109,3 +111,14 @@ def _examine_kernel(report: Report, dtype: str, device: jax.Device) -> str:
             'Meanwhile, implementation="xla" runs plain JAX.'
         )
         return f"{kernel}: self-check FAILED"
+
+
+def _examine_compiler(report: Report, device: jax.Device) -> str:
+    """On a GPU, `mask_mod` and `score_mod` are compiled at run time."""
+    try:
+        name = compiler.installed_nvrtc().name
+        error = self_check.run("bfloat16", device, has_functions=True)
+    except Exception as failure:
+        report.problem(f"The self-check of mask_mod and score_mod failed: {failure}")
+        return "self-check FAILED"
+    return f"{name}, cached in {kernel_cache.folder()}: self-check passed, error {error:.0e}"

@@ -70,13 +70,13 @@ def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
         arrays = arrays | {name: arrays[name].astype(jnp.bfloat16) for name in _TOKENS}  # exactly
     arrays, mods = programs.split(arrays, batch_shape("query", arrays["query"]), options)
     buffers, attributes = _flatten(platform, arrays, options)
-    if platform == "cuda" and packed.takes(buffers, results):
+    if platform == "cuda" and not options.has_mods and packed.takes(buffers, results):
         flat = packed.run(functools.partial(_paged, platform, options), buffers)
     else:
         buffers = packed.without_starts(buffers)
         types = {name: result_type(name, buffers) for name in results}
         if platform == "cuda":
-            types["workspace"] = workspace.forward(buffers)
+            types["workspace"] = workspace.forward(buffers, mods)
         flat = _fence(platform, _call(loader.FORWARD_TARGET, buffers, types, attributes, mods))
     return {name: _unflatten(name, flat[name], arrays) for name in results}
 
@@ -85,7 +85,7 @@ def _takes_fp8(platform: str, arrays: Arrays, options: Options) -> bool:
     """Whether to pass FP8 as it is. The portable kernels take it too, but gain nothing by it."""
     if platform != "cuda" or any(name in arrays for name in (*PER_SCORE, "dropout_seeds")):
         return False
-    is_plain = has_plain_scores(arrays, options)
+    is_plain = has_plain_scores(arrays, options) and not options.mask_mod
     return options.implementation == "sm80" or (is_plain and not _is_portable(options))
 
 
@@ -93,7 +93,7 @@ def _paged(platform: str, options: Options, buffers: Arrays) -> Arrays:
     buffers, mods = programs.split(buffers, buffers["context_lengths"].shape, options)
     types = {name: result_type(name, buffers) for name in RESULTS}
     if platform == "cuda":
-        types["workspace"] = workspace.paged(buffers)
+        types["workspace"] = workspace.paged(buffers, mods)
         buffers = {name: _aligned(name, array) for name, array in buffers.items()}
     flat = _call(loader.PAGED_TARGET, buffers, types, _shared_attributes(options), mods)
     return _fence(platform, flat)
@@ -102,8 +102,11 @@ def _paged(platform: str, options: Options, buffers: Arrays) -> Arrays:
 def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
     """Gradients that are sums come in the real type."""
     can_fuse = {*_FUSED_GRADIENTS, *filter(is_captured, results)}
-    if platform == "cuda" and options.deterministic and _has_broadcast_bias(arrays):
-        can_fuse.remove("bias_gradient")  # The kernel would sum it with atomics.
+    if platform == "cuda" and options.deterministic:  # The kernels would sum these with atomics.
+        can_fuse -= {
+            *filter(is_captured, results),
+            *["bias_gradient"] * _has_broadcast_bias(arrays),
+        }
     gradients: Arrays = {}
     if unfused := tuple(name for name in results if name not in (*can_fuse, "sinks_gradient")):
         gradients |= blockwise.backward(arrays, unfused, options)
@@ -140,14 +143,14 @@ def _fused_backward(
 
     if platform == "cuda":
         one_kernel = (
-            types.keys() == {"query_gradient", *_KEY_GRADIENTS}
+            types.keys() == {"query_gradient", *_KEY_GRADIENTS, *mods.gradients.values()}
             and query.dtype.itemsize == 2
             and (
                 max(head_size, value.shape[3]) <= _LARGEST_ACCUMULATED_HEAD or _is_portable(options)
             )
             and not options.deterministic
         )
-        types["workspace"] = workspace.backward(buffers)
+        types["workspace"] = workspace.backward(buffers, mods)
         if one_kernel:
             shape = (batch, heads, ceiling(queries, 16) * 16, head_size)
             types["query_accumulator"] = jax.ShapeDtypeStruct(shape, real)

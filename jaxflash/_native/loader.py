@@ -15,6 +15,8 @@ from types import ModuleType
 import jax
 import jaxlib.version
 
+from jaxflash._native.compiler import Compiler
+
 FORWARD_TARGET = "jaxflash_forward_v1"
 BACKWARD_TARGET = "jaxflash_backward_v1"
 PAGED_TARGET = "jaxflash_paged_v1"
@@ -97,6 +99,12 @@ def _cuda() -> ModuleType | None:
 
 
 @functools.cache
+def _compiler(module: ModuleType) -> Compiler:
+    """The cache keeps it alive, for as long as the module may call it."""
+    return Compiler(Path(str(module.__file__)).with_name("include"))
+
+
+@functools.cache
 def register() -> None:
     """Makes the targets known to XLA. Idempotent, and starts no back end."""
     for platform, module in (("cpu", _cpu()), ("CUDA", _cuda())):
@@ -107,6 +115,8 @@ def register() -> None:
         jax.ffi.register_ffi_target(FORWARD_TARGET, module.forward, platform=platform)
         jax.ffi.register_ffi_target(BACKWARD_TARGET, module.backward, platform=platform)
         jax.ffi.register_ffi_target(PAGED_TARGET, module.paged, platform=platform)
+        if platform == "CUDA":
+            module.set_compiler(_compiler(module).address)
     jax.ffi.register_ffi_target(WRITE_ROWS_TARGET, _cpu().write_rows, platform="cpu")
 
 

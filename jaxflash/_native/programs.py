@@ -18,7 +18,7 @@ from jaxflash._core.operands import (
     primal_of,
 )
 from jaxflash._mods import lowering, scalars
-from jaxflash._mods.program import MOST_CAPTURES, Size, Starts
+from jaxflash._mods.program import MOST_CAPTURES, Op, Size, Starts
 
 _LARGEST_CAPTURE = 2**31 - 1
 
@@ -27,6 +27,10 @@ class Programs(NamedTuple):
     captures: Arrays
     attributes: dict[str, np.ndarray]
     gradients: dict[str, str]  # the native result for each wanted one that is not zero
+
+    @property
+    def masks_by_head(self) -> bool:
+        return Op.HEAD in self.attributes["mask_program"].reshape(-1, 5)[:, 0]
 
 
 def _is_read(name: str) -> bool:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxflash._core.operands import Arrays, ceiling, name_of, real_type
+from jaxflash._native.programs import Programs
 
 # A forward call splits its keys among blocks when it has few queries and many keys.
 _FEW_QUERIES = 128
@@ -15,11 +16,14 @@ _ROWS_PER_SPLIT = 16
 _KEYS_PER_TILE = 64
 _MOST_SPLITS = 2048
 
+_MASK_BLOCK = 64
+_BLOCK_BYTES_PER_TOKEN = 16
 
-def forward(buffers: Arrays) -> jax.ShapeDtypeStruct:
+
+def forward(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     batch, queries = buffers["query"].shape[:2]
     keys = buffers["key"].shape[1]
-    size = _for_masks(buffers)
+    size = _for_masks(buffers) + _for_mods(buffers, mods, batch, keys)
     is_static = all(isinstance(extent, int) for extent in (batch, queries, keys))
     is_thin = is_static and queries <= _FEW_QUERIES and keys >= _MANY_KEYS
     if is_thin and "query_segments" not in buffers:
@@ -30,17 +34,19 @@ def forward(buffers: Arrays) -> jax.ShapeDtypeStruct:
     return _bytes(size)
 
 
-def backward(buffers: Arrays) -> jax.ShapeDtypeStruct:
+def backward(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     copies = _for_copies(buffers, ("query", "key", "output_cotangent", "lse"))
-    return _bytes(_for_masks(buffers) + _size_of(buffers["lse"]) + copies)
+    masks = _for_masks(buffers) + _for_mods(buffers, mods, *buffers["key"].shape[:2])
+    return _bytes(masks + _size_of(buffers["lse"]) + copies)
 
 
-def paged(buffers: Arrays) -> jax.ShapeDtypeStruct:
+def paged(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     (batch,) = buffers["context_lengths"].shape
     pages = buffers["block_tables"].shape[1] if "block_tables" in buffers else 1
     tokens = math.prod(buffers["query"].shape[:2])
-    partial_results = _for_partial_results(buffers, batch, pages * buffers["key_cache"].shape[1])
-    return _bytes(4096 + 32 * batch + 8 * (tokens // 64) + partial_results)
+    keys = pages * buffers["key_cache"].shape[1]
+    size = _for_partial_results(buffers, batch, keys) + _for_mods(buffers, mods, batch, keys)
+    return _bytes(4096 + 32 * batch + 8 * (tokens // 64) + size)
 
 
 def _size_of(array: jax.Array) -> int:
@@ -60,6 +66,18 @@ def _for_masks(buffers: Arrays) -> int:
         *planes, rows, columns = buffers["mask"].shape
         size += math.prod(planes) * ceiling(rows, 64) * ceiling(columns, 64)
     return size
+
+
+def _for_mods(buffers: Arrays, mods: Programs, batch: int, keys: int) -> int:
+    """The captures' table, and what a mask function does to each block of pairs."""
+    if "mask_program" not in mods.attributes:
+        return 4096 if mods.attributes else 0
+    entries, queries, heads, _ = buffers["query"].shape
+    strips = entries * ceiling(queries, _MASK_BLOCK) + batch * ("query_starts" in buffers)
+    width = ceiling(keys, _MASK_BLOCK)
+    finest = strips * (heads if mods.masks_by_head else 1) * width
+    most = _BLOCK_BYTES_PER_TOKEN * heads * (entries * queries + batch * keys)
+    return 4096 + 8 * (strips + batch * width) + jax.core.min_dim(finest, most)
 
 
 def _for_copies(buffers: Arrays, names: tuple[str, ...]) -> int:

@@ -82,13 +82,6 @@ def choose_kernel(
         )
     if implementation == "xla" or platform is None or kind == "tangent" or is_empty(arrays):
         return BLOCKWISE[kind]
-    if options.has_mods and platform == "cuda":
-        if implementation in ("sm80", "sm90"):
-            raise ValueError(
-                f'implementation="{implementation}" takes no mask_mod, score_mod or block_mask. '
-                "Pass implementation=None, which runs them in plain JAX on a GPU."
-            )
-        return BLOCKWISE[kind]
     if platform == "cuda":
         for name in ("query", name_of("value", arrays)):
             if (size := arrays[name].shape[-1]) > calls.LARGEST_CUDA_HEAD:

@@ -217,6 +217,7 @@ Action on_floats(const Statement& s) {
   if (name == "max") return lanewise<T, T>(s, [](T a, T b) { return std::fmax(a, b); });
   if (name == "copysign") return lanewise<T, T>(s, [](T a, T b) { return std::copysign(b, a); });
   if (name == "rcp") return unary([](T x) { return 1 / x; });
+  if (name == "sqrt") return unary([](T x) { return std::sqrt(x); });
   if (name == "lg2") return unary([](T x) { return std::log2(x); });
   if (name == "ex2") return unary([](T x) { return x < -126 ? 0 : std::exp2(x); });
   if (name == "tanh") return unary([](T x) { return std::tanh(x); });

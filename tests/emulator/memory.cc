@@ -48,10 +48,10 @@ Action access(const Statement& s) {
     return transfer<T>(s, 1, 0,
                        [](Warp&, int, int, uint64_t& x, T& memory) { memory = from_bits<T>(x); });
   }
-  if (!s.has("add")) return {};
-  return transfer<T>(s, 2, 1, [&s](Warp& warp, int lane, int i, uint64_t& x, T& memory) {
+  if (!s.has("add") && !s.has("max")) return {};
+  return transfer<T>(s, 2, 1, [&s, adds = s.has("add")](Warp& warp, int lane, int i, uint64_t& x, T& memory) {
     const T old = memory;
-    memory = old + from_bits<T>(x);
+    memory = adds ? T(old + from_bits<T>(x)) : std::max(old, from_bits<T>(x));
     warp.slots[s.slot(0, i)][lane] = to_bits(old);
   });
 }

@@ -33,9 +33,21 @@ std::vector<std::string> read_modules() {
   return modules;
 }
 
+std::map<std::string, std::string> added;
+
 }  // namespace
 
+std::string add_module(const std::string& kernel, std::string text) {
+  const std::string name = kernel + "_" + std::to_string(added.size());
+  for (size_t at = 0; (at = text.find(kernel, at)) != text.npos; at += name.size()) {
+    text.replace(at, kernel.size(), name);
+  }
+  added[name] = text.substr(text.find('\n', text.find("\n.target") + 1));
+  return name;
+}
+
 std::string_view module_of(const std::string& kernel) {
+  if (added.contains(kernel)) return added.at(kernel);
   static const std::vector<std::string> modules = read_modules();
   for (const std::string& module : modules) {
     if (module.find(".entry " + kernel + "(") != module.npos) return module;

@@ -4,6 +4,7 @@
 
 #include "device.h"
 #include "machine.h"
+#include "modules.h"
 
 namespace {
 
@@ -76,8 +77,24 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return cudaSuccess;
 }
 
-// With one device, no kernel is loaded ahead.
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { std::abort(); }
+// What is compiled at run time arrives as PTX, in place of machine code.
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption*, void**,
+                                unsigned, cudaLibraryOption*, void**, unsigned) {
+  *library = static_cast<cudaLibrary_t>(const_cast<void*>(code));
+  return cudaSuccess;
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  *kernel = reinterpret_cast<cudaKernel_t>(library);
+  kernels()[*kernel] = {emulator::add_module(name, reinterpret_cast<const char*>(library))};
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* address) {
+  return attempt("a kernel's attributes", [&] { kernels().at(address); });
+}
+
+// With one device, no built-in kernel is loaded ahead.
 cudaError_t cudaGetLastError() { std::abort(); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from tests.support import mods, paging, reference
+from tests.support import mods, paging
 from tests.support.cases import (
     BF16,
     DROPOUT_KEY,
@@ -65,12 +65,6 @@ def test_with_other_options(name, implementation):
     assert_all_close(
         jax.jit(with_gradients(attend))(*arrays), expected_of(*arrays, **OPTIONS[name])
     )
-
-
-@pytest.mark.gpu
-def test_on_a_gpu():
-    arrays = *tokens(BF16, 2, 140, 160, 4, 2, 8), *captured(2, 4, 160)
-    assert_all_close(jax.jit(with_gradients(attention))(*arrays), expected_of(*arrays))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F64], ids=str)
@@ -267,31 +261,12 @@ def test_varlen_counts_within_each_sequence(is_causal, implementation):
     assert_all_close(actual, expected)
 
 
-def check_paged(output, call, table, keeps):
-    """Holds each sequence to the reference."""
-    query, starts = call["query"], call.get("cu_seqlens_q")
-    for b, (pages, context) in enumerate(
-        zip(call["block_tables"], call["context_lengths"], strict=True)
-    ):
-        own = b if starts is None else slice(starts[b], starts[b + 1])
-        key, value = (
-            call[name][pages].reshape(1, -1, 2, 8)[:, :context] for name in paging.ARRAYS[1:3]
-        )
-        offset = context - len(query[own])
-        _, *rest = grid(1, 4, len(query[own]), context, offset)
-        options = dict(bias=table[mods.place(b, *rest)], mask=mods.is_visible(keeps, b, *rest))
-        expected = reference.attention(
-            query[own][None], key, value, is_causal=True, query_offset=offset, **options
-        )
-        assert_all_close({"output": output[own][None]}, expected)
-
-
 @each_route
 @pytest.mark.parametrize("queries", [2, (1, 40, 3)], ids=["dense", "ragged"])
 def test_paged_counts_within_each_context(queries, implementation):
     call, arrays = paging.problem(F32, (300, 70, 5), queries, size=8), captured(3, 4, 300)
     output = paging.run(implementation, call, **functions(*arrays))["output"]
-    check_paged(output, call, *arrays)
+    mods.assert_paged_close(output, call, *arrays)
 
 
 @pytest.mark.parametrize("queries", [2, (1, 4)], ids=["dense", "ragged"])
@@ -300,7 +275,7 @@ def test_paged_with_a_mapped_table(queries):
     tables = normal(8, (2, 2, 4, 2 * mods.REACH + 1))
     attend = jax.vmap(lambda table: jaxflash.paged_attention(**call, **functions(table, keeps)))
     for output, table in zip(np.asarray(jax.jit(attend)(tables)), tables, strict=True):
-        check_paged(output, call, table, keeps)
+        mods.assert_paged_close(output, call, table, keeps)
 
 
 def test_flax_with_more_batch_axes():

@@ -1,6 +1,5 @@
 """A bad function or block mask is refused while tracing, with its cause."""
 
-import functools
 import math
 
 import jax
@@ -13,7 +12,7 @@ import jaxflash
 from jaxflash import BlockMask, create_block_mask, patterns
 from tests.support.cases import BF16, tokens
 from tests.support.mods import put
-from tests.support.programs import lowered_text, make_mesh, native_calls
+from tests.support.programs import make_mesh
 
 ARRAYS = tokens(BF16, 2, 40, 70, 4, 2, 8)
 BLOCKS = np.ones((1, 1, 3, 5), bool)
@@ -111,13 +110,6 @@ def test_flax_does_not_decode_from_position_zero():
 def test_a_ring_takes_none(name):
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
         trace(jaxflash.ring_attention, axis_name="ring", **{name: patterns.causal})
-
-
-def test_a_gpu_runs_plain_jax_and_its_kernels_refuse():
-    attend = functools.partial(jaxflash.dot_product_attention, mask_mod=patterns.causal)
-    assert native_calls(lowered_text(attend, *ARRAYS)) == []
-    with pytest.raises(ValueError, match='implementation="sm90" takes no mask_mod'):
-        lowered_text(functools.partial(attend, implementation="sm90"), *ARRAYS)
 
 
 def test_a_custom_rule_that_closes_over_a_traced_array():

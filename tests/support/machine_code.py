@@ -67,6 +67,14 @@ def parse(listing):
     ]
 
 
+def disassemble(words, folder):
+    """Hopper's instructions, from their bits. cuobjdump cannot read what an old NVRTC writes."""
+    binary = folder / "code"
+    binary.write_bytes(b"".join(word.to_bytes(16, "little") for word in words))
+    command = [shutil.which("nvdisasm", path=tool_path()), "--binary", "SM90a", binary]
+    return parse(subprocess.check_output(command, text=True))
+
+
 def kernels(binary, architecture):
     """The name and the instructions of each kernel that is compiled for an architecture."""
     name = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # 90a takes in 90 too.

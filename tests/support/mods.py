@@ -6,7 +6,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 import jaxflash
-from tests.support.cases import TOKENS, coin, cotangents, expect, normal
+from tests.support import paging, reference
+from tests.support.cases import TOKENS, assert_all_close, coin, cotangents, expect, normal
 from tests.support.comparison import Expected
 
 REACH = 5
@@ -64,6 +65,29 @@ def expected_of(query, key, value, table, keeps, *, mask=True, bias=0, **options
     mask, bias = mask & is_visible(keeps, *indices), bias + table[place(*indices)]
     found = expect(query, key, value, mask=mask, bias=bias, **options)
     return found | {"table": summed_into(table, place(*indices), found["bias"])}
+
+
+def assert_paged_close(output, call, table, keeps):
+    """Holds each sequence of a paged call with `functions(table, keeps)` to the reference."""
+    query, starts = call["query"], call.get("cu_seqlens_q")
+    for b, (pages, context) in enumerate(
+        zip(call["block_tables"], call["context_lengths"], strict=True)
+    ):
+        own = b if starts is None else slice(starts[b], starts[b + 1])
+        key, value = (
+            call[name][pages].reshape(1, -1, *call[name].shape[2:])[:, :context]
+            for name in paging.ARRAYS[1:3]
+        )
+        if not len(query[own]):
+            continue
+        offset = context - len(query[own])
+        _, *rest = grid(1, 4, len(query[own]), context, offset)
+        options = dict(bias=table[place(b, *rest)], mask=is_visible(keeps, b, *rest))
+        options["descale"] = (1, *call.get("descale", (1, 1)))
+        expected = reference.attention(
+            query[own][None], key, value, is_causal=True, query_offset=offset, **options
+        )
+        assert_all_close({"output": output[own][None]}, expected)
 
 
 def with_gradients(attention):

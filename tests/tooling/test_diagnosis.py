@@ -16,7 +16,7 @@ import pytest
 import jaxflash
 from jaxflash import __main__ as program
 from jaxflash._diagnosis import self_check
-from jaxflash._native import cuda_driver, loader
+from jaxflash._native import compiler, cuda_driver, loader, nvrtc
 from jaxflash._primitives import backends
 
 PACKAGE = Path(jaxflash.__file__).parent
@@ -72,7 +72,9 @@ def diagnose(monkeypatch, capsys):
         monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
         monkeypatch.setattr(loader, "cuda_architectures", lambda: built)
         monkeypatch.setattr(loader, "built_with", lambda: ("0.10.2", toolkit if built else None))
-        monkeypatch.setattr(self_check, "run", lambda t, on: check(t, on) if on is cpu else 0.0)
+        monkeypatch.setattr(
+            self_check, "run", lambda t, on, **_: check(t, on) if on is cpu else 0.0
+        )
         status = program._main([])
         output = capsys.readouterr().out
         assert status == (1 if problems_in(output) else 0)
@@ -99,6 +101,11 @@ def test_the_self_check_passes_on_a_gpu(dtype, device):
     assert 0 < self_check.run(dtype, device) <= self_check.TOLERANCES[dtype]
 
 
+@pytest.mark.gpu
+def test_the_self_check_of_functions_passes_on_a_gpu(device):
+    assert 0 < self_check.run("bfloat16", device, True) <= self_check.TOLERANCES["bfloat16"]
+
+
 def test_an_unknown_argument_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         program._main(["--fast"])
@@ -110,7 +117,8 @@ def test_every_device_gets_a_line_for_each_dtype(diagnose):
     assert problems_in(output) == []
     assert re.findall(r"Device (\S+),", output) == ["gpu:0", "gpu:1", "cpu:0"]
     assert len(re.findall(r"bfloat16 +sm90 \(H100\): self-check passed", output)) == 2
-    assert output.count("self-check passed") == 6
+    assert len(re.findall(r"functions +NVRTC 1\d.*: self-check passed", output)) == 2
+    assert output.count("self-check passed") == 8
     for fact in ("driver +for CUDA 13.0", "CUDA +13.0.88", "architectures +sm_80 sm_90"):
         assert re.search(fact, output)
 
@@ -137,6 +145,12 @@ def test_a_driver_too_old(diagnose, cuda, toolkit, remedy):
     (problem,) = problems_in(output)
     assert "too old" in problem and re.search(remedy, problem)
     assert output.count("unusable") == output.count("self-check passed") == 2
+
+
+def test_a_gpu_with_no_nvrtc(diagnose, monkeypatch):
+    monkeypatch.setattr(compiler, "installed_nvrtc", lambda: nvrtc.find(0))
+    (problem,) = problems_in(diagnose(H100))
+    assert "need NVRTC on a GPU" in problem and "pip install" in problem
 
 
 def test_a_driver_that_does_not_start(diagnose):

@@ -31,7 +31,9 @@ Kernel largest(const Device& device) {
   if constexpr (kBytes > sm80::kSmallBytes) {
     if (kBytes > device.shared_bytes) return largest<Stored, kWidth, kWarps / 2>(device);
   }
-  return {launchable<sm80::splitkv_kernel<SplitKv>>, kWarpRows, kWarps, kBytes};
+  const KernelSource source = source_of<typename SplitKv::Shared, SplitKv>(
+      "cuda/kernels/decode/splitkv_mma.cuh", "sm80::splitkv_kernel");
+  return {launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source), kWarpRows, kWarps, kBytes};
 }
 
 template <class Stored>
@@ -41,11 +43,18 @@ Kernel narrowest(const Shape& shape, const Device& device) {
   return width <= 128 ? largest<Stored, 128>(device) : largest<Stored, 256>(device);
 }
 
+template <class Real>
+Kernel on_fma_units() {
+  using Shared = SplitKvStorage<simt::kSplitWarps>;
+  const KernelSource source =
+      source_of<Shared, Real>("cuda/kernels/decode/splitkv_simt.cuh", "simt::splitkv_kernel");
+  return {launchable<simt::splitkv_kernel<Real>>.or_from(source), simt::kSplitRows,
+          simt::kSplitWarps, sizeof(Shared)};
+}
+
 Kernel splitkv_for(const Attention& attention, const Device& device) {
   if (!has_whole_pieces(attention)) {
-    return {attention.dtype == DType::kFloat64 ? launchable<simt::splitkv_kernel<double>>
-                                               : launchable<simt::splitkv_kernel<float>>,
-            simt::kSplitRows, simt::kSplitWarps, sizeof(SplitKvStorage<simt::kSplitWarps>)};
+    return attention.dtype == DType::kFloat64 ? on_fma_units<double>() : on_fma_units<float>();
   }
   if (attention.key_dtype == DType::kFloat8) return narrowest<Float8>(attention.shape, device);
   if (attention.key_dtype == DType::kFloat16) return narrowest<__half>(attention.shape, device);
@@ -82,8 +91,9 @@ bool suits(const ForwardCall& call, const Device& device) {
   const Shape& shape = attention.shape;
   // A backward pass must find the same logits, bit for bit, or large ones would give it another
   // softmax. These kernels round alike only the tensor cores' dot products times a scale.
-  if (call.lse_remainder && (size_of(attention.dtype) != 2 ||
-                             options_of(attention, kScaleOptions | kMaskArray | kDropout) != 0)) {
+  if (call.lse_remainder &&
+      (size_of(attention.dtype) != 2 ||
+       options_of(attention, kScaleOptions | kMaskArray | kMaskMod | kDropout) != 0)) {
     return false;
   }
   return shape.queries <= most_queries(attention, device) && shape.keys >= kManyKeys &&

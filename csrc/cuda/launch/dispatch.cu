@@ -12,6 +12,7 @@
 #include "cuda/launch/decode.h"
 #include "cuda/launch/fill.h"
 #include "cuda/launch/isolation.h"
+#include "cuda/launch/mods.h"
 #include "cuda/launch/prepass.h"
 #include "cuda/launch/schedule.h"
 #include "cuda/launch/simt.h"
@@ -108,8 +109,9 @@ Status check_alignment(const Attention& attention, std::initializer_list<const v
   return {};
 }
 
-Status find_queue(const Attention& attention, Stream stream, Queue& queue) {
-  queue.stream = stream;
+Status find_queue(const Attention& attention, Target target, Queue& queue) {
+  queue.stream = target.stream;
+  queue.is_dry = target.is_dry;
   JAXFLASH_TRY(find_current(queue.device));
   return check_device(attention, queue.device);
 }
@@ -170,13 +172,21 @@ Status run_isolated(const Call& call, Prepass prepass, Kernels<Call> kernels, co
 }
 
 template <class Call>
-Status run(Call call, Stream stream, Kernels<Call> on_fma_units) {
-  const Attention& attention = call.attention;
+Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_units) {
+  constexpr bool kIsForward = std::is_same_v<Call, ForwardCall>;
+  Attention& attention = call.attention;
   Queue queue;
-  JAXFLASH_TRY(find_queue(attention, stream, queue));
+  JAXFLASH_TRY(find_queue(attention, target, queue));
+  if constexpr (!kIsForward) {
+    JAXFLASH_TRY(
+        clear_capture_gradients(mods, real_type(attention.dtype), queue, call.adds_to_captures));
+  }
   if (is_empty(attention.shape)) return run_empty(call, queue);
   JAXFLASH_TRY(check_head_sizes(attention, uses_tensor_cores(attention) ? 8 : 1));
-  if constexpr (std::is_same_v<Call, ForwardCall>) {
+  ModBlocks blocks;
+  JAXFLASH_TRY(start_mods(mods, kIsForward ? Strips::kForward : Strips::kBackward, attention,
+                          call.workspace, queue, blocks));
+  if constexpr (kIsForward) {
     if (!uses_tensor_cores(attention) && has_option(attention, kDescales)) {
       return invalid_argument("on a GPU, descales need tokens of 8 or 16 bits");
     }
@@ -189,6 +199,8 @@ Status run(Call call, Stream stream, Kernels<Call> on_fma_units) {
   }
   Prepass prepass;
   JAXFLASH_TRY(run_prepasses(call, queue, prepass));
+  prepass.plan.mod_blocks = blocks;
+  JAXFLASH_TRY(classify_blocks(attention, prepass.plan, queue));
   const Kernels<Call> kernels =
       uses_tensor_cores(attention) ? run_on_tensor_cores<Call> : on_fma_units;
   return attention.mask.queries.segments ? run_isolated(call, prepass, kernels, queue)
@@ -211,27 +223,27 @@ void initialize() {
   if (loaded.insert(ordinal).second) load_kernels();
 }
 
-Status forward(const ForwardCall& call, Stream stream) {
+Status forward(const ForwardCall& call, const Mods& mods, Target target) {
   JAXFLASH_TRY(check_alignment(call.attention, {call.output.data, call.output_remainder.data}));
-  return run(call, stream, simt::forward);
+  return run(call, mods, target, simt::forward);
 }
 
-Status backward(const BackwardCall& call, Stream stream) {
+Status backward(const BackwardCall& call, const Mods& mods, Target target) {
   JAXFLASH_TRY(check_alignment(
       call.attention,
       {call.output.data, call.output_remainder.data, call.output_cotangent.data,
        call.query_gradient.data, call.key_gradient.data, call.value_gradient.data}));
-  return run(call, stream, simt::backward);
+  return run(call, mods, target, simt::backward);
 }
 
 // Sequences with few queries have their keys split. The others go to the forward kernels, as a call
 // whose mask reads the lengths and offsets that the split's first kernel leaves.
-Status paged(const PagedCall& given, Stream stream) {
+Status paged(const PagedCall& given, const Mods& mods, Target target) {
   ForwardCall call = given.forward;
   Attention& attention = call.attention;
   const Shape& shape = attention.shape;
   Queue queue;
-  JAXFLASH_TRY(find_queue(attention, stream, queue));
+  JAXFLASH_TRY(find_queue(attention, target, queue));
   if (shape.queries == 0 || shape.heads == 0 || (shape.batch == 0 && !given.query_starts))
     return {};
   JAXFLASH_TRY(check_head_sizes(attention, 1));
@@ -249,6 +261,8 @@ Status paged(const PagedCall& given, Stream stream) {
   plan.split_queries = can_prefill ? decode::most_queries(attention, queue.device) : shape.queries;
   const bool prefills = shape.queries > plan.split_queries;
 
+  JAXFLASH_TRY(start_mods(mods, given.query_starts ? Strips::kRagged : Strips::kForward, attention,
+                          call.workspace, queue, plan.mod_blocks));
   WorkspaceAllocator allocator(call.workspace);
   decode::Sequences sequences{given.query_starts};
   prepass.counters = sequences.counter = allocator.take<int>(1);
@@ -268,7 +282,9 @@ Status paged(const PagedCall& given, Stream stream) {
     attention.mask.keys.lengths = sequences.contexts = allocator.take<int32_t>(shape.batch);
   }
   JAXFLASH_TRY(decode::run(call, plan, sequences, allocator, queue.followed(prefills)));
-  return prefills ? run_on_tensor_cores(call, prepass, queue) : Status{};
+  if (!prefills) return {};
+  JAXFLASH_TRY(classify_blocks(attention, plan, queue));
+  return run_on_tensor_cores(call, prepass, queue);
 }
 
 }  // namespace jaxflash::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/program.h"
 #include "host/status.h"
 
 struct CUstream_st;
@@ -17,10 +18,16 @@ void initialize();
 // Loads every kernel that the current device can run, and gives their number.
 int load_kernels();
 
+// Where a call goes. A dry one only compiles and loads the kernels for its functions.
+struct Target {
+  Stream stream = nullptr;
+  bool is_dry = false;
+};
+
 // Each picks the kernel for the current device and enqueues it, or says why none fits. None
 // allocates or synchronises, so each can be captured in a CUDA graph, from any thread.
-Status forward(const ForwardCall& call, Stream stream);
-Status backward(const BackwardCall& call, Stream stream);
-Status paged(const PagedCall& call, Stream stream);
+Status forward(const ForwardCall& call, const Mods& mods, Target target);
+Status backward(const BackwardCall& call, const Mods& mods, Target target);
+Status paged(const PagedCall& call, const Mods& mods, Target target);
 
 }  // namespace jaxflash::cuda

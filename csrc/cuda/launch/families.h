@@ -46,7 +46,10 @@ Status convert_dq(const BackwardCall& call, int* is_spoiled, const Queue& queue)
 template <class ByKeys, class ByQueries>
 Status run_backward(BackwardCall call, int* is_spoiled, const Queue& queue, ByKeys by_keys,
                     ByQueries by_queries) {
-  if (call.key_gradient.data) JAXFLASH_TRY(by_keys(call, queue.followed(call.query_gradient.data)));
+  if (call.key_gradient.data) {
+    JAXFLASH_TRY(by_keys(call, queue.followed(call.query_gradient.data)));
+    call.adds_to_captures = false;
+  }
   if (call.query_accumulator) return convert_dq(call, is_spoiled, queue);
 
   // Under a softcap the bias's gradient is not the dot products', so it gets a launch of its own.
@@ -56,9 +59,11 @@ Status run_backward(BackwardCall call, int* is_spoiled, const Queue& queue, ByKe
     bias_only.scale_gradient = nullptr;
     JAXFLASH_TRY(by_queries(bias_only, queue));
     call.bias_gradient = {};
+    call.adds_to_captures = false;
   }
-  if (!call.query_gradient.data && !call.bias_gradient.data && !call.scale_gradient) return {};
-  return by_queries(call, queue);
+  const bool is_wanted = call.query_gradient.data || call.bias_gradient.data ||
+                         call.scale_gradient || call.adds_to_captures;
+  return is_wanted ? by_queries(call, queue) : Status{};
 }
 
 }  // namespace jaxflash::cuda

@@ -5,7 +5,7 @@
 namespace jaxflash::cuda {
 
 Status fill_with_zeros(const Queue& queue, void* data, size_t bytes) {
-  if (!data || bytes == 0) return {};
+  if (!data || bytes == 0 || queue.is_dry) return {};
   if (!queue.dependency.is_needed) {
     return check(cudaMemsetAsync(data, 0, bytes, queue.stream), "clearing a buffer");
   }

@@ -109,7 +109,9 @@ BackwardCall on_copies(const BackwardCall& call, WorkspaceAllocator& allocator) 
   place_copy(attention, second.attention.key, allocator);
   place_copy(attention, second.output_cotangent, allocator);
   second.lse = allocator.take<std::byte>(shape.rows() * size_of(real_type(attention.dtype)));
-  second.bias_gradient = {};  // which is no product, and so is right after the first run
+  // These are no products, and so are right after the first run.
+  second.bias_gradient = {};
+  second.adds_to_captures = false;
   return second;
 }
 

@@ -93,7 +93,8 @@ Status run_prepasses(const BackwardCall& call, const Queue& queue, Prepass& prep
   prepass.delta = delta;
   JAXFLASH_TRY(allocator.check_size());
   prepass.spare = allocator.take_rest();
-  prepass.plan.zeroes_hidden_pairs = attention.mask.queries.segments && call.bias_gradient.data;
+  prepass.plan.zeroes_hidden_pairs =
+      attention.mask.queries.segments && (call.bias_gradient.data || call.adds_to_captures);
 
   JAXFLASH_TRY(
       fill_with_zeros(queue, call.bias_gradient.data, call.bias_gradient.size() * real_bytes));

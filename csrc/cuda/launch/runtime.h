@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "cuda/kernels/common/dependent_launch.cuh"
+#include "cuda/launch/compiled_kernels.h"
 #include "host/status.h"
 
 namespace jaxflash::cuda {
@@ -21,13 +22,22 @@ struct Queue {
   Device device;
   cudaStream_t stream = nullptr;
   Dependency dependency;
+  const Mods* mods = nullptr;  // the call's, if it has functions
+  unsigned options = 0;        // the call's, if it has functions
+  bool is_dry = false;         // whether to get the kernels ready, and enqueue nothing
 
   // For kernels after which the call launches another, if `more`.
   Queue followed(bool more = true) const {
-    return {device, stream, {dependency.is_needed, dependency.is_followed || more}};
+    Queue queue = *this;
+    queue.dependency.is_followed |= more;
+    return queue;
   }
   // For kernels that do their work only if an earlier one has set `*flag`.
-  Queue only_if(const int* flag) const { return {device, stream, {flag, dependency.is_followed}}; }
+  Queue only_if(const int* flag) const {
+    Queue queue = *this;
+    queue.dependency.is_needed = flag;
+    return queue;
+  }
 };
 
 inline Status check(cudaError_t error, const char* action) {
@@ -44,10 +54,31 @@ class Launchable {
       : function_(reinterpret_cast<const void*>(kernel)) {
     register_kernel(function_);
   }
-  const void* function() const { return function_; }
+  // For a kernel that is only ever compiled at run time.
+  explicit Launchable(const KernelSource& source) : source_(source) {
+    source_.parameter_bytes = sizeof(Parameters);
+  }
+
+  // Every kernel that calls the score rule needs this: a call with functions has it compiled anew.
+  Launchable or_from(const KernelSource& source) const {
+    Launchable both(source);
+    both.function_ = function_;
+    return both;
+  }
+
+  Status find(const Queue& queue, const void*& function) const {
+    function = function_;
+    if (!queue.mods || !source_.header) return {};
+    JAXFLASH_TRY(
+        find_compiled(source_, {*queue.mods, queue.options}, queue.device.architecture, function));
+    cudaFuncAttributes attributes;  // Asking for them loads the kernel on this device.
+    return queue.is_dry ? check(cudaFuncGetAttributes(&attributes, function), "loading a kernel")
+                        : Status{};
+  }
 
  private:
-  const void* function_;
+  const void* function_ = nullptr;
+  KernelSource source_;
 };
 
 // `launch` takes kernels in this form, which is made as the module loads. So none escapes the list.
@@ -60,7 +91,9 @@ Status launch(const Queue& queue, Launchable<Parameters> kernel, int64_t blocks,
               int shared_bytes, const Parameters& parameters) {
   if (blocks == 0) return {};
   if (blocks > INT32_MAX) return unsupported("the call needs ", blocks, " blocks; split the batch");
-  const void* function = kernel.function();
+  const void* function;
+  JAXFLASH_TRY(kernel.find(queue, function));
+  if (queue.is_dry) return {};
   if (shared_bytes > 48 * 1024) {  // The attribute is per device, and cheap to set again.
     JAXFLASH_TRY(check(
         cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),

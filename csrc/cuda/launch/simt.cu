@@ -48,8 +48,11 @@ Status run(Layout<Real, kRun>, const ForwardCall& call, const Prepass& prepass,
   JAXFLASH_TRY((schedule_side<Real, Side::kQueries>(attention, attention.shape.heads, queue.device,
                                                     parameters.schedule)));
   JAXFLASH_TRY(clear_tokens(attention, call.output, queue));
-  return launch(queue, launchable<forward_kernel<Real, kRun>>, parameters.schedule.items, kThreads,
-                sizeof(ForwardStorage<Real>), parameters);
+  const KernelSource source =
+      source_of<ForwardStorage<Real>, Real, std::integral_constant<int, kRun>>(
+          "cuda/kernels/simt/forward.cuh", "simt::forward_kernel");
+  return launch(queue, launchable<forward_kernel<Real, kRun>>.or_from(source),
+                parameters.schedule.items, kThreads, sizeof(ForwardStorage<Real>), parameters);
 }
 
 template <class Real, int kRun, Side kRows>
@@ -58,8 +61,12 @@ Status run_side(const BackwardCall& call, const Prepass& prepass, const Queue& q
   BackwardParameters<Real> parameters{call, prepass.plan, static_cast<const Real*>(prepass.delta)};
   JAXFLASH_TRY(
       (schedule_side<Real, kRows>(call.attention, heads, queue.device, parameters.schedule)));
-  return launch(queue, launchable<backward_kernel<Real, kRun, kRows>>, parameters.schedule.items,
-                kThreads, sizeof(BackwardStorage<Real>), parameters);
+  const KernelSource source =
+      source_of<BackwardStorage<Real>, Real, std::integral_constant<int, kRun>,
+                std::integral_constant<Side, kRows>>("cuda/kernels/simt/backward.cuh",
+                                                     "simt::backward_kernel");
+  return launch(queue, launchable<backward_kernel<Real, kRun, kRows>>.or_from(source),
+                parameters.schedule.items, kThreads, sizeof(BackwardStorage<Real>), parameters);
 }
 
 template <class Real, int kRun>
@@ -74,9 +81,11 @@ Status run(Layout<Real, kRun>, const BackwardCall& call, const Prepass& prepass,
     const bool is_fused = !call.deterministic && !call.scale_gradient;
     (is_fused ? by_queries : by_keys).query_gradient = {};
     by_queries.bias_gradient = {};
+    by_queries.adds_to_captures = false;
     JAXFLASH_TRY((run_side<Real, kRun, Side::kKeys>(by_keys, prepass, queue)));
   }
-  if (by_queries.query_gradient.data || by_queries.bias_gradient.data || call.scale_gradient) {
+  if (by_queries.query_gradient.data || by_queries.bias_gradient.data || call.scale_gradient ||
+      by_queries.adds_to_captures) {
     return run_side<Real, kRun, Side::kQueries>(by_queries, prepass, queue);
   }
   return {};

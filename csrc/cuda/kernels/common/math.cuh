@@ -22,6 +22,7 @@ struct FullMath {
   JAXFLASH_DEVICE static float multiply(float x, float y) { return __fmul_rn(x, y); }
   JAXFLASH_DEVICE static double multiply(double x, double y) { return __dmul_rn(x, y); }
   JAXFLASH_DEVICE static auto multiply_add(auto x, auto y, auto z) { return std::fma(x, y, z); }
+  JAXFLASH_DEVICE static auto divide(auto x, auto y) { return x / y; }
   JAXFLASH_DEVICE static auto abs(auto x) { return std::fabs(x); }
   JAXFLASH_DEVICE static auto tanh(auto x) { return std::tanh(x); }
 };

@@ -3,6 +3,7 @@
 
 #include "core/mask.h"
 #include "core/pages.h"
+#include "core/score_rule.h"
 
 namespace jaxflash::cuda {
 
@@ -55,6 +56,27 @@ struct alignas(8) RaggedTile {
 inline constexpr int kRunCounters = 4;
 inline constexpr int kCounters = 2 * kRunCounters + 1;
 
+// The least interval around some others, in a form that starts from zeros and grows by maxima.
+struct alignas(8) Hull {
+  int before_limit;  // from its begin to kMaxAxis
+  int end;
+
+  JAXFLASH_INLINE Interval interval() const { return {kMaxAxis - before_limit, end}; }
+};
+
+// What a mask function does to square blocks of pairs. A "strip" is a block's worth of one
+// sequence's queries.
+struct ModBlocks {
+  uint8_t* coverage = nullptr;  // [strips, heads, width]
+  Hull* query_hulls = nullptr;  // [strips]: the keys that some head sees
+  Hull* key_hulls = nullptr;    // [B, width]: likewise the queries
+  int shift = 0;                // a block's side is 2^shift
+  int heads = 0;                // 1 or N
+  int height = 0;               // a sequence's strips, unless the batch is ragged
+  int width = 0;
+  int strips = 0;
+};
+
 struct Plan {
   SegmentSpan* query_spans = nullptr;  // [B,T], with segment ids
   SegmentSpan* key_spans = nullptr;    // [B,S], with segment ids, in the backward pass
@@ -71,6 +93,12 @@ struct Plan {
   const int32_t* key_starts = nullptr;    // [B], in a ragged batch whose keys lie end to end
   RaggedTile* ragged_tiles = nullptr;     // the other sequences' tiles, in a ragged batch
   int* ragged_count = nullptr;
+
+  ModBlocks mod_blocks;
+
+  JAXFLASH_INLINE int first_strip(int b) const {
+    return query_starts ? (query_starts[b] >> mod_blocks.shift) + b : b * mod_blocks.height;
+  }
 
   JAXFLASH_INLINE StoredRows rows_of(const Mask& mask, int b) const {
     if (!query_starts) return {b, 0, mask.queries.count};
@@ -91,10 +119,18 @@ struct Plan {
     return lacks;
   }
 
-  // Every rule but the mask array, for any `row >= 0`.
-  template <Side kRows>
+  // Every rule but the mask array and the mask function, for any `row >= 0`. With `kUsesHulls`, the
+  // function narrows it to whole blocks.
+  template <Side kRows, bool kUsesHulls = kHasMaskMod>
   JAXFLASH_INLINE RowSpan span(const Mask& mask, int b, int row) const {
-    const Interval columns = mask.interval<kRows>(b, row);
+    Interval columns = mask.interval<kRows>(b, row);
+    if (kUsesHulls && !columns.empty()) {
+      const Hull* hulls = kRows == Side::kQueries
+                              ? mod_blocks.query_hulls + first_strip(b)
+                              : mod_blocks.key_hulls + int64_t{b} * mod_blocks.width;
+      columns = intersection(columns, hulls[row >> mod_blocks.shift].interval());
+      if (columns.empty()) return {};
+    }
     const SegmentSpan* spans = kRows == Side::kQueries ? query_spans : key_spans;
     if (!spans || columns.empty()) return {columns};
     const SegmentSpan segment = spans[int64_t{b} * mask.tokens<kRows>().count + row];
@@ -116,6 +152,23 @@ struct Plan {
       for (int x = mask_block_of(keys.begin, width); x <= mask_block_of(keys.end - 1, width); ++x) {
         found |= plane[int64_t{y} * width + x];
       }
+    }
+    return found;
+  }
+
+  // What the mask function does to a tile, likewise.
+  JAXFLASH_INLINE int mod_coverage(const Mask& mask, int b, int head, Interval queries,
+                                   Interval keys) const {
+    const int shift = mod_blocks.shift, heads = mod_blocks.heads, width = mod_blocks.width;
+    const int last_y = (smaller(queries.end, rows_of(mask, b).count) - 1) >> shift;
+    const int last_x = smaller((keys.end - 1) >> shift, width - 1);
+    int found = 0;
+    JAXFLASH_ROLLED
+    for (int y = queries.begin >> shift; y <= last_y; ++y) {
+      const uint8_t* strip = mod_blocks.coverage +
+                             (int64_t{first_strip(b) + y} * heads + (heads > 1 ? head : 0)) * width;
+      JAXFLASH_ROLLED
+      for (int x = keys.begin >> shift; x <= last_x; ++x) found |= strip[x];
     }
     return found;
   }

@@ -27,8 +27,8 @@ struct Step {
   }
 };
 
-// Gives false if segment ids or the mask array hide the whole tile, and otherwise adds the flags
-// that they ask for.
+// Gives false if segment ids, the mask array or the mask function hide the whole tile, and
+// otherwise adds the flags that they ask for.
 template <bool kMayHaveArray>
 JAXFLASH_DEVICE bool add_mask_flags(const Mask& mask, const Plan& plan, const TileCoord& tile,
                                     Interval queries, Interval keys, bool has_holes, int& flags) {
@@ -41,6 +41,11 @@ JAXFLASH_DEVICE bool add_mask_flags(const Mask& mask, const Plan& plan, const Ti
     const int coverage = plan.coverage(mask.array, tile.b, tile.head, queries, keys);
     if (!(coverage & kSomeVisible)) return false;
     if (coverage & kSomeHidden) flags |= Step::kPartial | Step::kReadMask;
+  }
+  if constexpr (kHasMaskMod) {
+    const int coverage = plan.mod_coverage(mask, tile.b, tile.head, queries, keys);
+    if (!(coverage & kSomeVisible)) return false;
+    if (coverage & kSomeHidden) flags |= Step::kPartial;
   }
   return true;
 }

@@ -34,13 +34,13 @@ JAXFLASH_DEVICE Shared& shared_storage() {
 // Two 16-bit elements in one register, `low` first in memory.
 template <class Element>
 JAXFLASH_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
   if constexpr (std::is_same_v<Element, __half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+  return pair;
 }
 
 // Two ones in a register.

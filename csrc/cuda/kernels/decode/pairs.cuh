@@ -3,6 +3,7 @@
 
 #include "core/score_rule.h"
 #include "cuda/kernels/common/elements.cuh"
+#include "cuda/kernels/common/mods.cuh"
 
 namespace jaxflash::cuda::decode {
 
@@ -10,6 +11,11 @@ struct Row {
   int query;
   int head;
   Interval keys;
+
+  // `position` is that of the sequence's first query.
+  JAXFLASH_DEVICE ModIndices<> indices(int b, int64_t position, int key) const {
+    return {b, head, static_cast<int32_t>(position + query), key};
+  }
 };
 
 struct Pair {
@@ -47,6 +53,23 @@ struct Pairs {
     return static_cast<Real>(pair.key - pair.row.query - position);
   }
   JAXFLASH_DEVICE void take_slope(Pair, Real) const {}
+
+  JAXFLASH_DEVICE static bool has_score_mod() { return true; }
+  JAXFLASH_DEVICE void apply_score_mod() const
+    requires kHasScoreMod
+  {
+    each([&](Real& x, Pair pair) {
+      x = score_mod(attention.score, pair.row.indices(b, position, pair.key), x);
+    });
+  }
+
+  JAXFLASH_DEVICE void keep_by_mask_mod() const
+    requires kHasMaskMod
+  {
+    each([&](Real& x, Pair pair) {
+      if (!mask_mod(attention.mask, pair.row.indices(b, position, pair.key))) x = -INFINITY;
+    });
+  }
 
   // Calls with segments never come here.
   JAXFLASH_DEVICE void keep_by_segments(auto) const { __trap(); }

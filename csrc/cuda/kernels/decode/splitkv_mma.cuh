@@ -196,11 +196,13 @@ struct SplitKv {
     // Gives a bit for each key that is present.
     const auto load = [&](int first, int entry, int stage) {
       const int token = tile.token_of(first + lane_index(), entry);
-      if (first < keys.end) start_loading(attention, first_key, first_value, token, stages[stage]);
+      const bool has_keys = kHasMaskMod ? __any_sync(kAllLanes, token >= 0) : first < keys.end;
+      if (has_keys) start_loading(attention, first_key, first_value, token, stages[stage]);
       commit_copies();
       return __ballot_sync(kAllLanes, token >= 0);
     };
 
+    if (kHasMaskMod) tile.list_rows<true>();
     int entries[kStages];
     unsigned present[kStages];  // of the steps that are on their way, oldest first
 #pragma unroll
@@ -209,7 +211,7 @@ struct SplitKv {
     for (int i = 0; i < kStages - 1; ++i) present[i] = load(keys.begin + i * kKeys, entries[i], i);
     int next_entry = entries[kStages - 1];
 
-    tile.list_rows<true>();
+    if (!kHasMaskMod) tile.list_rows<true>();
     const auto row = [&](int half) -> auto& { return tile.row(row_in_warp(half)); };
     Queries queries[1];
     const float scale = tile.scale();
@@ -221,7 +223,12 @@ struct SplitKv {
     Softmax softmax;
 
     int stage = 0;
-    for (int first = keys.begin; first < keys.end; first += kKeys) {
+    const auto advance = [&] {
+#pragma unroll
+      for (int i = 0; i < kStages - 1; ++i) present[i] = present[i + 1];
+      stage = stage == kStages - 1 ? 0 : stage + 1;
+    };
+    for (int first = keys.begin; first < keys.end; first += kKeys, advance()) {
       __syncwarp();  // Every lane has left the stage before.
       // Loads return in order, so the table's goes ahead of the copies.
       const int entry = next_entry;
@@ -230,6 +237,7 @@ struct SplitKv {
           load(first + (kStages - 1) * kKeys, entry, (stage == 0 ? kStages : stage) - 1);
       finish_copies_but<kStages - 1>();
       __syncwarp();  // Every lane's copies have arrived.
+      if (kHasMaskMod && present[0] == 0) continue;
 
       Fragment<kKeys> scores[1];
       find_scores(scores, queries, stages[stage].keys);
@@ -253,10 +261,6 @@ struct SplitKv {
             [&](int half, int slot) { return tile.keeps(row(half), own_key + slot_column(slot)); });
       }
       add_values(sums, weights, stages[stage].values);
-
-#pragma unroll
-      for (int i = 0; i < kStages - 1; ++i) present[i] = present[i + 1];
-      stage = stage == kStages - 1 ? 0 : stage + 1;
     }
     write(call, tile, row(0), 0, softmax, sums[0], rounded_sums[0]);
     __syncwarp();

@@ -83,6 +83,7 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
   for (int first = keys.begin; first < keys.end; first += kWarpSize) {
     const int key = first + lane_index();
     const int token = tile.token_of(key, tile.entry_of(key, keys));
+    if (kHasMaskMod && __all_sync(kAllLanes, token < 0)) continue;
     Real scores[kSplitRows] = {};
     each_token(tile, attention.key, attention.key_dtype, token, [&](int lane, const auto& columns) {
       each_row([&](int r) {

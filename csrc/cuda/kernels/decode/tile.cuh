@@ -73,9 +73,13 @@ class Tile {
     return array.at<Element>(state_.stored.batch, state_.stored.first + row.query, row.head);
   }
 
-  // A key's entry in the table, or 0 with no table. It is -1 for a key outside `keys`.
+  // A key's entry in the table, or 0 with no table. It is -1 for a key outside `keys`, or one that
+  // the mask function hides from every row, which must then be listed.
   JAXFLASH_DEVICE int entry_of(int key, Interval keys) const {
     const Pages& pages = parameters_.plan.pages;
+    if constexpr (kHasMaskMod) {
+      if (keys.contains(key) && !is_shown(key)) return -1;
+    }
     return !keys.contains(key) ? -1 : pages.tables ? pages.entry_of(state_.item.b, key) : 0;
   }
 
@@ -107,9 +111,8 @@ class Tile {
   JAXFLASH_DEVICE void make_logits(Each each) const {
     const ScoreRule<Real> rule(attention_, ScoreConstants<Real>::of(attention_.score));
     const int b = state_.item.b;
-    const int64_t position =
-        rule.needs_distances() ? first_position(parameters_, b, state_.stored.count) : 0;
-    const Pairs<Real, Math, Each> pairs{attention_, rule, b, position, each};
+    const bool needs_position = rule.needs_distances() || kHasMaskMod || kHasScoreMod;
+    const Pairs<Real, Math, Each> pairs{attention_, rule, b, needs_position ? position() : 0, each};
     rule(pairs);
     rule.hide(attention_.mask, {.mask_array = rule.template has<kMaskArray>()}, pairs);
     each([&](Real& x, Pair pair) {
@@ -160,6 +163,20 @@ class Tile {
   }
 
  private:
+  JAXFLASH_DEVICE int64_t position() const {
+    return first_position(parameters_, state_.item.b, state_.stored.count);
+  }
+
+  JAXFLASH_DEVICE bool is_shown(int key) const {
+    const int64_t first = position();
+    bool is_shown = false;
+#pragma unroll 1
+    for (int index = 0; index < rows() && !is_shown; ++index) {
+      is_shown = mask_mod(attention_.mask, row(index).indices(state_.item.b, first, key));
+    }
+    return is_shown;
+  }
+
   JAXFLASH_DEVICE Real descale(const Descales& descales) const {
     return descales.of<Real>(state_.item.b, state_.worker.key_head);
   }

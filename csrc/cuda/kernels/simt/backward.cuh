@@ -69,6 +69,7 @@ JAXFLASH_DEVICE Real differentiate(BackwardStorage<Real>& shared, const Backward
   const BiasRow<Real, kRows> bias_gradient(call.bias_gradient, b, head, token);
   Real bias_sum = 0;  // for a bias that is the same all along the row
   Real scale_sum = 0;
+  GradientRuns<Real> sums{call.adds_to_captures};
 
   S::sweep(visit, [&](int start) {
     Real dots[kBatch], x[kBatch], slopes[kBatch], dp[kBatch], p[kBatch], dx[kBatch];
@@ -77,7 +78,8 @@ JAXFLASH_DEVICE Real differentiate(BackwardStorage<Real>& shared, const Backward
       x[e] = dots[e] = score(kQueryAndKey, start, e);
       dp[e] = score(kValueAndCotangent, start, e);
     }
-    row.logits(start, x, slopes);
+    Real mod_scores[kBatch] = {};
+    row.logits(start, x, slopes, mod_scores);
 
     bool keeps[kBatch];
     if (attention.dropout.seeds) {
@@ -96,6 +98,10 @@ JAXFLASH_DEVICE Real differentiate(BackwardStorage<Real>& shared, const Backward
       const Real probability = std::exp(x[e] - offset - remainder);
       p[e] = is_hidden ? 0 : probability;
       dx[e] = is_hidden ? 0 : probability * (dp[e] - delta);
+      if constexpr (kHasScoreMod) {
+        dx[e] = differentiate_score_mod(attention.score, row.indices(row.token(start, e)),
+                                        mod_scores[e], dx[e], sums);
+      }
       slopes[e] = is_hidden ? 0 : slopes[e];
       if (kRows == Side::kQueries && !is_hidden) scale_sum += dx[e] * slopes[e] * dots[e];
     }
@@ -119,6 +125,7 @@ JAXFLASH_DEVICE Real differentiate(BackwardStorage<Real>& shared, const Backward
       }
     }
   });
+  sums.finish();
   if (bias_sum != 0) atomicAdd(bias_gradient.data, bias_sum);
   return scale_sum;
 }

@@ -42,9 +42,10 @@ struct OnlineSoftmax {
     S::sweep(visit, [&](int start) {
       Real x[kBatch];
       Real slopes[kBatch];
+      Real mod_scores[kBatch];
 #pragma unroll
       for (int e = 0; e < kBatch; ++e) x[e] = score(start, e);
-      row.logits(start, x, slopes);
+      row.logits(start, x, slopes, mod_scores);
 #pragma unroll
       for (int e = 0; e < kBatch; ++e) {
         score(start, e) = x[e];

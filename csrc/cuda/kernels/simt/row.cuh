@@ -6,6 +6,7 @@
 
 #include "core/score_rule.h"
 #include "cuda/kernels/common/math.cuh"
+#include "cuda/kernels/common/mods.cuh"
 #include "cuda/kernels/simt/tile.cuh"
 #include "cuda/kernels/simt/tile_iterator.cuh"
 
@@ -81,13 +82,15 @@ class Row {
         first_(visit.columns.begin),
         columns_{span.columns.begin - first_, span.columns.end - first_},
         doubts_{span.has_holes, visit.reads_mask},
+        is_partial_(visit.is_partial),
         rule_(attention, ScoreConstants<Real>::of(attention.score)),
         scale_(rule_.template scale<false>(b, head)) {}
 
   // Turns a batch of dot products into logits, which are -inf where the pair is hidden, and gives
-  // their slopes.
-  JAXFLASH_DEVICE void logits(int start, Real (&x)[kBatch], Real (&slopes)[kBatch]) const {
-    Pairs pairs{*this, start, x, slopes, in_interval(start)};
+  // their slopes and what a score function was given.
+  JAXFLASH_DEVICE void logits(int start, Real (&x)[kBatch], Real (&slopes)[kBatch],
+                              Real (&mod_scores)[kBatch]) const {
+    Pairs pairs{*this, start, x, slopes, mod_scores, in_interval(start)};
     rule_.hide(attention_.mask, doubts_, pairs);
 #pragma unroll
     for (Real& slope : slopes) slope = 1;
@@ -109,6 +112,13 @@ class Row {
     }
   }
 
+  // The functions' arguments, for a column's index on its own side.
+  JAXFLASH_DEVICE ModIndices<> indices(int token) const {
+    constexpr bool kOwnsQueries = kRows == Side::kQueries;
+    return {b_, head_, attention_.mask.position(b_, kOwnsQueries ? row_ : token),
+            kOwnsQueries ? token : row_};
+  }
+
   // The column's index on its own side.
   JAXFLASH_DEVICE int token(int start, int e) const {
     return first_ + Share<Real>::column(start, e);
@@ -127,6 +137,7 @@ class Row {
     int start;
     Real (&x)[kBatch];
     Real (&slopes)[kBatch];
+    Real (&mod_scores)[kBatch];
     uint32_t visible;  // a bit for each
 
     JAXFLASH_DEVICE bool sees(int e) const { return visible >> e & 1; }
@@ -152,6 +163,23 @@ class Row {
                                row.attention_.mask.template diagonal<kRows>(row.b_, row.row_));
     }
     JAXFLASH_DEVICE void take_slope(int e, Real slope) const { slopes[e] = slope; }
+
+    JAXFLASH_DEVICE static bool has_score_mod() { return true; }
+    JAXFLASH_DEVICE void apply_score_mod() const
+      requires kHasScoreMod
+    {
+      each([&](Real& score, int e) {
+        mod_scores[e] = score;
+        score = score_mod(row.attention_.score, row.indices(row.token(start, e)), score);
+      });
+    }
+
+    JAXFLASH_DEVICE void keep_by_mask_mod()
+      requires kHasMaskMod
+    {
+      if (!row.is_partial_) return;
+      keep([&](int column) { return mask_mod(row.attention_.mask, row.indices(column)); });
+    }
 
     JAXFLASH_DEVICE void keep_by_segments(auto keeps) {
       const Mask& mask = row.attention_.mask;
@@ -191,6 +219,7 @@ class Row {
   int first_;
   Interval columns_;
   Doubts doubts_;
+  bool is_partial_;
   ScoreRule<Real> rule_;
   Real scale_;
 };

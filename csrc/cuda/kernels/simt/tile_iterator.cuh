@@ -11,6 +11,7 @@ namespace jaxflash::cuda::simt {
 struct Visit {
   Interval columns;
   bool reads_mask = false;  // whether the mask array hides some of the pairs
+  bool is_partial = false;  // whether anything but the rows' intervals may
 
   JAXFLASH_DEVICE int count() const { return columns.end - columns.begin; }
 };
@@ -65,7 +66,7 @@ class TileIterator {
       int flags = 0;
       if (add_mask_flags<true>(mask_, plan_, {b_, head}, queries, keys, mask_.queries.segments,
                                flags)) {
-        return {columns, (flags & Step::kReadMask) != 0};
+        return {columns, (flags & Step::kReadMask) != 0, (flags & Step::kPartial) != 0};
       }
     }
     return {};

@@ -1,6 +1,8 @@
 // The portable backward kernels. In both, a fragment's rows are queries.
 #pragma once
 
+#include "cuda/kernels/sm80/config.h"
+#include "cuda/kernels/sm80/kernel.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/tile_iterator.cuh"
 #include "cuda/kernels/tile/dq_accumulator.cuh"

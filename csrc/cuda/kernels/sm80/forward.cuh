@@ -4,6 +4,8 @@
 // each: the values arrive during the dot products, and the next keys during the weighted sum.
 #pragma once
 
+#include "cuda/kernels/sm80/config.h"
+#include "cuda/kernels/sm80/kernel.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/sm80/tile_iterator.cuh"
 #include "cuda/kernels/tile/logits.cuh"

@@ -206,7 +206,8 @@ class ForwardConsumer {
     const ForwardCall& call = parameters_.call;
     const TileCoord item = shared_.steps.coord_of(step_ - 1, warp_);
     const StoredRows rows = parameters_.plan.rows_of(attention_.mask, item.b);
-    const float gain = Kernel::kDrops ? parameters_.scalars.gain_of(attention_, item) : 1.0f;
+    const float gain =
+        Kernel::kDrops || Config::kGeneral ? parameters_.scalars.gain_of(attention_, item) : 1.0f;
     float factors[2];
     finish_rows(softmax_, call, rows, item, factor,
                 {gain * softmax_.unrounding(0, Values::of_weights(output_, 0)),

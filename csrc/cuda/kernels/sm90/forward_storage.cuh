@@ -26,7 +26,7 @@ template <class Config>
 struct Forward {
   using Element = typename Config::Element;
   static constexpr bool kGeneral = Config::kGeneral;
-  static constexpr bool kDrops = Config::kOptions & kDropout;
+  static constexpr bool kDrops = Config::kOptions & kPossibleOptions & kDropout;
   static constexpr int kGroups = Config::kTiling.groups;
   static constexpr int kStages = Config::kTiling.stages;
   static constexpr int kRows = kGroups * kGroupRows;
@@ -38,8 +38,8 @@ struct Forward {
   using QueryTile = SharedTile<kGroupRows, Config::kHeadDims.head>;
   using KeyTile = SharedTile<kColumns, Config::kHeadDims.head>;
   using Values = ValueStage<Element, kColumns, kValueSize, Config::kValuePanel>;
-  using Steps =
-      TileScheduler<kSide, kRows, kColumns, kDrops ? kWarpRows : 1, kGeneral, true, kStages + 2>;
+  using Steps = TileScheduler<kSide, kRows, kColumns, kDrops || kGeneral ? kWarpRows : 1, kGeneral,
+                              true, kStages + 2>;
   static constexpr int kBytesTaken =
       kGroups * QueryTile::kBytes + kStages * (KeyTile::kBytes + sizeof(Values));
   using Epilogue = EpilogueBufferIfRoom<WarpTile<kValueSize>::kBytes, kWarps, kBytesTaken>;

@@ -97,7 +97,7 @@ class TileScheduler {
     if constexpr (kGeneral) {
       const TileCoord& tile = step.coord;
       const auto [queries, keys] = Tiles::rectangle_of(tile);
-      if (attention.score.bias.data) {
+      if (kPossibleOptions & kBias && attention.score.bias.data) {
         prefetch_bias_tile(attention.score.bias, size_of(attention.score.bias_dtype), tile.b,
                            tile.head, queries, keys);
       }

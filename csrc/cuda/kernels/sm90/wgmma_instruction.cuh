@@ -102,9 +102,13 @@ JAXFLASH_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Ends a group of products, which is waited for as one.
+// Ends a group of products, which is waited for as one. ptxas can hand a running product's
+// registers to something else. If it does so at run time, the kernel is compiled with no overlap.
 JAXFLASH_DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+#ifdef JAXFLASH_SERIAL_PRODUCTS
+  wgmma_wait<0>();
+#endif
 }
 
 }  // namespace jaxflash::cuda::sm90

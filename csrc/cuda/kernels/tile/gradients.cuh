@@ -18,10 +18,12 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
                                    Fragment<kColumns>& scores, Fragment<kColumns>& cotangents) {
   const Attention& attention = call.attention;
   // The bias comes after the cap, so a launch for its gradient leaves the cap's slope out.
-  const bool for_bias = kSide == Side::kQueries && !kWeights && call.bias_gradient.data;
+  const bool for_bias =
+      kSide == Side::kQueries && !kWeights && kPossibleOptions & kBias && call.bias_gradient.data;
+  const bool drops = kPossibleOptions & kDropout && attention.dropout.seeds;
 
   FragmentBits<kColumns> kept;
-  if (attention.dropout.seeds) {
+  if (drops) {
     kept = {};
     const FragmentDropout<kSide> dropout(attention, coord);
     scores.each([&](float, int half, int slot) {
@@ -33,11 +35,18 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
   if constexpr (kCotangents) {
     cotangents.each([&](float& x, int half, int slot) { x -= statistics.delta(half, slot); });
   }
+  // A score function needs the logits' own cotangents, so the cap's slopes wait for it.
+  Fragment<kColumns> mod_scores;
+  Fragment<kColumns> slopes;
   const auto on_slope = [&](float slope, int half, int slot) {
-    if (kCotangents && !for_bias) cotangents(half, slot) *= slope;
+    if (kHasScoreMod) {
+      slopes(half, slot) = slope;
+    } else if (kCotangents && !for_bias) {
+      cotangents(half, slot) *= slope;
+    }
   };
   const float factor =
-      make_logits<Element, kSide>(attention, scalars, terms, coord, scores, on_slope);
+      make_logits<Element, kSide>(attention, scalars, terms, coord, scores, on_slope, &mod_scores);
   hide(scores, -INFINITY);
   restore_probabilities(scores, factor, statistics);
   if constexpr (kCotangents) {
@@ -47,10 +56,16 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
     if constexpr (kWeights) hide(scores, 0.0f);
     if constexpr (kCotangents) hide(cotangents, 0.0f);
   }
+  if constexpr (kHasScoreMod && kCotangents) {
+    differentiate_score_mod<kSide>(call, coord, mod_scores, cotangents);
+    if (kCertainOptions & kSoftcap && !for_bias) {
+      cotangents.each([&](float& x, int half, int slot) { x *= slopes(half, slot); });
+    }
+  }
   if (for_bias) {
     BiasTile<float, kSide, kColumns>(call.bias_gradient, coord).add(cotangents);
   }
-  if (kWeights && attention.dropout.seeds) kept.fill_others(scores, 0.0f);
+  if (kWeights && drops) kept.fill_others(scores, 0.0f);
 }
 
 // Each query's dot product with its unscaled gradient.

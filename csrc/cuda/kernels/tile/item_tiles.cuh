@@ -60,8 +60,9 @@ class ItemTiles {
 #pragma unroll 1
     for (int row = lead_of(coord) + lane_index(); row < kRows; row += kWarpSize) {
       const RowSpan span = plan.span<kSide>(mask, coord.b, coord.row + row);
-      // Queries past the array's end are never written, so they need no masking.
-      if (kSide == Side::kQueries && coord.row + row >= count) break;
+      // Queries past the array's end are never written, so they need no masking, unless a score
+      // function may give them NaN.
+      if (kSide == Side::kQueries && !kHasScoreMod && coord.row + row >= count) break;
       any = hull(span.columns, any);
       all = intersection(all, span.columns);
       has_holes |= span.has_holes;

@@ -5,6 +5,7 @@
 #include "cuda/kernels/common/math.cuh"
 #include "cuda/kernels/tile/bias_tile.cuh"
 #include "cuda/kernels/tile/fragment.cuh"
+#include "cuda/kernels/tile/mods.cuh"
 
 namespace jaxflash::cuda {
 
@@ -75,11 +76,12 @@ struct FragmentPairs {
   };
 
   Fragment<kColumns>& scores;
-  const Score& score;
+  const Attention& attention;
   const LogitTerms& terms;
   const TileCoord& coord;
   float factor;
   OnSlope on_slope;
+  Fragment<kColumns>* mod_scores;
 
   JAXFLASH_DEVICE float scale() const { return factor; }
 
@@ -88,6 +90,7 @@ struct FragmentPairs {
   }
 
   JAXFLASH_DEVICE void each_with_bias(auto visit) const {
+    const Score& score = attention.score;
     const auto add = [&](auto bias, int half, int slot) {
       visit(scores(half, slot), static_cast<float>(bias));
     };
@@ -105,6 +108,14 @@ struct FragmentPairs {
   JAXFLASH_DEVICE void take_slope(Pair pair, float slope) const {
     on_slope(slope, pair.half, pair.slot);
   }
+
+  JAXFLASH_DEVICE static bool has_score_mod() { return true; }
+  JAXFLASH_DEVICE void apply_score_mod() const
+    requires kHasScoreMod
+  {
+    if (mod_scores) *mod_scores = scores;
+    cuda::apply_score_mod<kSide>(attention, coord, scores);
+  }
 };
 
 struct IgnoreSlope {
@@ -112,16 +123,18 @@ struct IgnoreSlope {
 };
 
 // Turns dot products into logits but for a positive factor, which it returns. It calls
-// `on_slope(slope, half, slot)` if the logits have slopes.
+// `on_slope(slope, half, slot)` if the logits have slopes, and leaves what a score function was
+// given in `mod_scores`.
 template <class Element, Side kSide, unsigned kOptions = kAnyOptions, int kColumns,
           class OnSlope = IgnoreSlope>
 JAXFLASH_DEVICE float make_logits(const Attention& attention, const Scalars& scalars,
                                   const LogitTerms& terms, const TileCoord& coord,
-                                  Fragment<kColumns>& scores, OnSlope on_slope = {}) {
+                                  Fragment<kColumns>& scores, OnSlope on_slope = {},
+                                  Fragment<kColumns>* mod_scores = nullptr) {
   const float scale = kOptions == kAnyOptions ? terms.scale : scalars.scale;
   return ScoreRule<float, kOptions>(attention,
                                     scalars)(FragmentPairs<Element, kSide, kColumns, OnSlope>{
-      scores, attention.score, terms, coord, scale, on_slope});
+      scores, attention, terms, coord, scale, on_slope, mod_scores});
 }
 
 }  // namespace jaxflash::cuda

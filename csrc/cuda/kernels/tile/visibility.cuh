@@ -6,6 +6,7 @@
 #include "cuda/kernels/common/plan.cuh"
 #include "cuda/kernels/tile/bias_tile.cuh"
 #include "cuda/kernels/tile/fragment.cuh"
+#include "cuda/kernels/tile/mods.cuh"
 
 namespace jaxflash::cuda {
 
@@ -92,6 +93,17 @@ struct VisiblePairs {
     BiasTile<uint8_t, kSide, kColumns>(array, coord).read([&](uint8_t element, int half, int slot) {
       if (!sees(element)) bits.halves[half] &= ~(Word{1} << slot);
     });
+  }
+
+  JAXFLASH_DEVICE void keep_by_mask_mod() const
+    requires kHasMaskMod
+  {
+    const FragmentIndices<kSide> indices(mask, coord);
+#pragma unroll(kUnrollsMask ? kColumns / 4 : 1)
+    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+      if (!mask_mod(mask, indices.at(0, slot))) bits.halves[0] &= ~(Word{1} << slot);
+      if (!mask_mod(mask, indices.at(1, slot))) bits.halves[1] &= ~(Word{1} << slot);
+    }
   }
 };
 

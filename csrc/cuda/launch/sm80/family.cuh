@@ -3,11 +3,23 @@
 
 #include "cuda/kernels/sm80/backward.cuh"
 #include "cuda/kernels/sm80/forward.cuh"
-#include "cuda/kernels/sm80/kernel.cuh"
 #include "cuda/launch/schedule.h"
 #include "cuda/launch/sm80/family.h"
 
 namespace jaxflash::cuda::sm80 {
+
+// A plain kernel can take a mask function too.
+inline bool is_general(const Attention& attention) { return options_of(attention, kMaskMod) != 0; }
+
+template <class Kernel>
+Status launch_items(const typename Kernel::Parameters& parameters, const Queue& queue) {
+  constexpr bool kIsForward = std::is_same_v<typename Kernel::Parameters, ForwardParameters>;
+  const KernelSource source = source_of<typename Kernel::Shared, Kernel>(
+      kIsForward ? "cuda/kernels/sm80/forward.cuh" : "cuda/kernels/sm80/backward.cuh",
+      "sm80::kernel");
+  return launch(queue, launchable<kernel<Kernel>>.or_from(source), parameters.schedule.items,
+                Kernel::kThreads, sizeof(typename Kernel::Shared), parameters);
+}
 
 // One block for each tile of rows of each of `heads`.
 template <class Kernel, bool kLarge>
@@ -16,8 +28,7 @@ Status launch_kernel(typename Kernel::Parameters parameters, int heads, const Qu
   const Attention& attention = parameters.call.attention;
   JAXFLASH_TRY(make_schedule(attention, attention.mask.tokens<Kernel::kSide>().count, Kernel::kRows,
                              heads, queue.device, nullptr, parameters.schedule));
-  return launch(queue, launchable<kernel<Kernel>>, parameters.schedule.items, Kernel::kThreads,
-                sizeof(typename Kernel::Shared), parameters);
+  return launch_items<Kernel>(parameters, queue);
 }
 
 template <template <class> class Kernel, class Element, HeadDims kHeadDims, Pass kPass,
@@ -50,14 +61,13 @@ Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, cons
   if (!prepass.plan.pages.tables && !prepass.plan.key_starts &&
       attention.key_dtype != DType::kFloat8) {
     return launch_pass<Forward, Element, kHeadDims, Pass::kForward>(
-        parameters, attention.shape.heads, options_of(attention) != 0, queue);
+        parameters, attention.shape.heads, is_general(attention), queue);
   }
   using Kernel = ForwardOf<Config<Element, kHeadDims, true, cached_tiling(kHeadDims)>, true>;
   static_assert(sizeof(typename Kernel::Shared) <= kSmallBytes);
   JAXFLASH_TRY(schedule_queries(attention, prepass.plan, Kernel::kRows, queue, nullptr,
                                 parameters.schedule));
-  return launch(queue, launchable<kernel<Kernel>>, parameters.schedule.items, Kernel::kThreads,
-                sizeof(typename Kernel::Shared), parameters);
+  return launch_items<Kernel>(parameters, queue);
 }
 
 template <class Element, int kHeadSize, int kValueSize>
@@ -71,11 +81,11 @@ Status Family<Element, kHeadSize, kValueSize>::run(const BackwardCall& call, con
   };
   const auto by_keys = [&](const BackwardCall& part, const Queue& queue) {
     return launch_pass<BackwardByKeys, Element, kHeadDims, Pass::kKeys>(
-        parameters(part), part.key_gradient.heads, options_of(attention) != 0, queue);
+        parameters(part), part.key_gradient.heads, is_general(attention), queue);
   };
   const auto by_queries = [&](const BackwardCall& part, const Queue& queue) {
     return launch_pass<BackwardByQueries, Element, kHeadDims, Pass::kQueries>(
-        parameters(part), attention.shape.heads, options_of(attention) != 0 || part.scale_gradient,
+        parameters(part), attention.shape.heads, is_general(attention) || part.scale_gradient,
         queue);
   };
   return run_backward(call, prepass.is_spoiled, queue, by_keys, by_queries);

@@ -45,7 +45,9 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
   JAXFLASH_TRY(make_schedule(attention, rows.tokens.count, Kernel::kRows,
                              Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
                              queue.device, counter, parameters.schedule));
-  return launch(queue, launchable<backward_kernel<Config>>,
+  const KernelSource source = source_of<typename Kernel::Shared, Config>(
+      "cuda/kernels/sm90/backward.cuh", "sm90::backward_kernel");
+  return launch(queue, launchable<backward_kernel<Config>>.or_from(source),
                 persistent_blocks(parameters.schedule, queue.device),
                 WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters);
 }

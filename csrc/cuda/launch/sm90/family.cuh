@@ -7,9 +7,10 @@
 
 namespace jaxflash::cuda::sm90 {
 
-// The options that choose a kernel. The softcap's own leaves the cap to the exponential.
+// The options that choose a kernel, which can take a mask function besides. The softcap's own
+// leaves the cap to the exponential.
 inline unsigned kernel_options(const Attention& attention) {
-  const unsigned options = options_of(attention);
+  const unsigned options = options_of(attention, kMaskMod);
   return options == kSoftcap && !can_defer(attention.score.softcap) ? kAnyOptions : options;
 }
 

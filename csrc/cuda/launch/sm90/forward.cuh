@@ -34,7 +34,9 @@ Status launch_forward(const ForwardCall& call, const Prepass& prepass, const Que
                                                    plan.query_starts ? mask.queries : Tokens{}));
   JAXFLASH_TRY(schedule_queries(attention, plan, Kernel::kRows, queue, prepass.counters,
                                 parameters.schedule));
-  return launch(queue, launchable<forward_kernel<Config>>,
+  const KernelSource source = source_of<typename Kernel::Shared, Config>(
+      "cuda/kernels/sm90/forward.cuh", "sm90::forward_kernel");
+  return launch(queue, launchable<forward_kernel<Config>>.or_from(source),
                 persistent_blocks(parameters.schedule, queue.device),
                 WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters);
 }

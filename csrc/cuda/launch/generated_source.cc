@@ -1,0 +1,117 @@
+#include "cuda/launch/generated_source.h"
+
+#include <cxxabi.h>
+
+#include <cstdlib>
+#include <locale>
+#include <memory>
+#include <sstream>
+
+#include "core/score_rule.h"
+
+namespace jaxflash::cuda {
+namespace {
+
+constexpr const char* kTypes[] = {"int32_t", "int64_t", "float", "double"};
+
+Program program_of(const Specialization& call, Option option) {
+  if (!(call.options & option)) return {};
+  return option == kMaskMod ? call.mods.mask : call.mods.score;
+}
+
+// Roughly, in a GPU's instructions.
+int cost_of(const Program& program, const Instruction& instruction) {
+  constexpr int kLibraryCall = 24;
+  const Form form = instruction.form();
+  if (form <= Form::kReal) return 0;
+  if (instruction.opcode == Opcode::kDivide || instruction.opcode == Opcode::kRemainder) {
+    const bool is_known = program[instruction.operand(1)].form() == Form::kConstant;
+    return is_known && !is_float(instruction.type) ? 4 : kLibraryCall;
+  }
+  if (form == Form::kLoad || form == Form::kAccumulate) return 6;
+  return form == Form::kFloatUnary || form == Form::kFloatBinary ? kLibraryCall : 1;
+}
+
+// A program as a function of a machine: see cuda/kernels/common/mods.cuh.
+struct PrintedProgram {
+  std::ostringstream text;
+  int cost = 0;
+  int sums = 0;
+
+  PrintedProgram(const char* name, const Program& program, const Mods& mods) {
+    text.imbue(std::locale::classic());
+    text << "template <class Machine>\nJAXFLASH_DEVICE void " << name << "(Machine& machine) {\n";
+    for (int index = 0; index < program.size; ++index) print(program, index, mods);
+    text << "}\n";
+  }
+
+  void print(const Program& program, int index, const Mods& mods) {
+    const Instruction& instruction = program[index];
+    int64_t immediate = instruction.arity() < 3 ? instruction.immediate() : 0;
+    const char* type = kTypes[static_cast<int>(instruction.type)];
+    if (instruction.opcode == Opcode::kLoad && mods.captures[immediate].has_bytes) type = "uint8_t";
+    if (instruction.opcode == Opcode::kAccumulate) {
+      if (!mods.captures[immediate].gradient) return;
+      immediate += Mods::kMaxCaptures * sums++;
+    }
+    cost += cost_of(program, instruction);
+    text << "  const auto v" << index << " = machine.template run<Opcode("
+         << static_cast<int>(instruction.opcode) << "), " << type << ", int64_t("
+         << static_cast<uint64_t>(immediate) << "ul)>(";
+    for (int place = 0; place < instruction.arity(); ++place) {
+      text << (place ? ", v" : "v") << instruction.operand(place);
+    }
+    text << ");\n";
+  }
+};
+
+}  // namespace
+
+std::string Specialization::key() const {
+  std::string key = std::to_string(options);
+  for (const Program& program : {program_of(*this, kMaskMod), program_of(*this, kScoreMod)}) {
+    key += ' ' + std::to_string(program.size) + ' ';
+    key.append(reinterpret_cast<const char*>(program.instructions),
+               program.size * sizeof(Instruction));
+  }
+  for (int index = 0; index < mods.capture_count; ++index) {
+    key += mods.captures[index].has_bytes ? 'b' : 'w';
+    key += mods.captures[index].gradient ? 'g' : '-';
+  }
+  return key;
+}
+
+std::string KernelSource::expression() const {
+  return "jaxflash::cuda::" + std::string(name) + "<" + arguments() + ">";
+}
+
+std::string spelling_of(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), std::free);
+  return name ? name.get() : type.name();
+}
+
+std::string generate_source(const KernelSource& kernel, const Specialization& call) {
+  const PrintedProgram mask("run_mask_program", program_of(call, kMaskMod), call.mods);
+  const PrintedProgram score("run_score_program", program_of(call, kScoreMod), call.mods);
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << "#define JAXFLASH_CALL_OPTIONS " << call.options << "u\n"
+       << "#define JAXFLASH_MASK_COST " << mask.cost << "\n"
+       << "#define JAXFLASH_SCORE_COST " << score.cost << "\n"
+       << "#define JAXFLASH_SUMS " << score.sums << "\n"
+       << "#include \"cuda/kernels/common/nvrtc_prelude.cuh\"\n"
+       << "#include \"" << kernel.header << "\"\n"
+       << "namespace jaxflash::cuda {\n"
+       << mask.text.str() << score.text.str()
+       << "template <class Parameters>\nParameters parameters_of(void (*)(Parameters, "
+          "Dependency));\n"
+       << "static_assert(sizeof(parameters_of(" << kernel.expression()
+       << ")) == " << kernel.parameter_bytes << ");\n"
+       << "static_assert(sizeof(" << spelling_of(*kernel.shared) << ") == " << kernel.shared_bytes
+       << ");\n"
+       << "}\n";
+  return text.str();
+}
+
+}  // namespace jaxflash::cuda

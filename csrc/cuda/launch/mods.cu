@@ -1,0 +1,91 @@
+#include "cuda/launch/mods.h"
+
+#include <algorithm>
+
+#include "cuda/kernels/prepass/captures.cuh"
+#include "cuda/kernels/prepass/mod_blocks.cuh"
+#include "cuda/launch/fill.h"
+#include "cuda/launch/workspace.h"
+
+namespace jaxflash::cuda {
+namespace {
+
+constexpr int kLeastShift = 6;
+constexpr int kBytesPerToken = 16;  // of each head, that the table of blocks may take
+constexpr int kWarpsPerMultiprocessor = 64;
+
+bool reads_head(const Program& program) {
+  return std::any_of(program.instructions, program.instructions + program.size,
+                     [](const Instruction& x) { return x.opcode == Opcode::kHead; });
+}
+
+// Blocks grow where their table would otherwise take more than a share of the tokens' own memory.
+Status size_blocks(const Shape& shape, bool is_ragged, ModBlocks& blocks) {
+  const int64_t batch = shape.batch;
+  const double tokens = (is_ragged ? 1.0 : batch) * shape.queries + 1.0 * batch * shape.keys;
+  for (blocks.shift = kLeastShift;; ++blocks.shift) {
+    blocks.height = ceil_div(shape.queries, 1 << blocks.shift);
+    blocks.width = ceil_div(shape.keys, 1 << blocks.shift);
+    const int64_t strips = is_ragged ? blocks.height + batch : blocks.height * batch;
+    if (strips > kMaxAxis) return unsupported(strips, " tiles are too many; split the batch");
+    blocks.strips = static_cast<int>(strips);
+    if (1.0 * strips * blocks.heads * blocks.width <= tokens * shape.heads * kBytesPerToken)
+      return {};
+  }
+}
+
+}  // namespace
+
+Status start_mods(const Mods& mods, Strips strips, Attention& attention, Workspace& workspace,
+                  Queue& queue, ModBlocks& blocks) {
+  if (!mods.mask.size && !mods.score.size) return {};
+  const Shape& shape = attention.shape;
+  WorkspaceAllocator allocator(workspace);
+  CapturesParameters parameters{.table = allocator.take<Capture>(Mods::kMaxCaptures)};
+  std::copy_n(mods.captures, mods.capture_count, parameters.captures);
+  if (mods.score.size) attention.score.mod = parameters.table;
+  if (mods.mask.size) {
+    attention.mask.mod = parameters.table;
+    blocks.heads = reads_head(mods.mask) ? shape.heads : 1;
+    JAXFLASH_TRY(size_blocks(shape, strips == Strips::kRagged, blocks));
+    const int64_t key_hulls = strips == Strips::kBackward ? int64_t{shape.batch} * blocks.width : 0;
+    parameters.hull_count = blocks.strips + key_hulls;
+    blocks.query_hulls = parameters.hulls = allocator.take<Hull>(parameters.hull_count);
+    if (key_hulls) blocks.key_hulls = blocks.query_hulls + blocks.strips;
+    blocks.coverage = allocator.take<uint8_t>(int64_t{blocks.strips} * blocks.heads * blocks.width);
+  }
+  JAXFLASH_TRY(allocator.check_size());
+  workspace = allocator.take_rest();
+  queue.mods = &mods;
+  queue.options = options_of(attention);
+  return launch(queue.followed(), launchable<captures_kernel>,
+                1 + parameters.hull_count / kCapturesThreads, kCapturesThreads, 0, parameters);
+}
+
+Status clear_capture_gradients(const Mods& mods, DType real, const Queue& queue, bool& has_any) {
+  for (int index = 0; index < mods.capture_count; ++index) {
+    const Capture& capture = mods.captures[index];
+    has_any |= capture.gradient != nullptr;
+    JAXFLASH_TRY(
+        fill_with_zeros(queue, capture.gradient, size_t{1} * capture.size * size_of(real)));
+  }
+  return {};
+}
+
+Status classify_blocks(const Attention& attention, const Plan& plan, const Queue& queue) {
+  if (!attention.mask.mod) return {};
+  const ModBlocks& blocks = plan.mod_blocks;
+  const int64_t rows = int64_t{blocks.strips} * blocks.heads;
+  const int64_t wanted = kWarpsPerMultiprocessor * queue.device.multiprocessors / rows;
+  const int splits =
+      static_cast<int>(clamped<int64_t>(wanted, 1, ceil_div(blocks.width, kWarpSize)));
+  Queue for_mask = queue.followed();
+  for_mask.options = kMaskMod;  // One kernel then serves both passes, whatever else they have.
+  const Launchable<ClassifyParameters> kernel(
+      source_of<char, RangeMachine>("cuda/kernels/prepass/mod_blocks.cuh", "classify_kernel"));
+  return launch(for_mask, kernel, ceil_div<int64_t>(rows * splits, kClassifyWarps),
+                kClassifyWarps * kWarpSize, 0,
+                ClassifyParameters{attention.mask, plan, attention.shape.batch, splits});
+}
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,244 @@
+"""Functions in each family of GPU kernels. Every kernel here is compiled as its test runs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflash
+from jaxflash import patterns
+from tests.support import mods, paging
+from tests.support.cases import (
+    BF16,
+    DROPOUT_KEY,
+    F16,
+    F32,
+    F64,
+    FP8,
+    TOKENS,
+    assert_all_close,
+    assert_rows_close,
+    coin,
+    expect,
+    int32,
+    normal,
+    on,
+    run,
+    runs,
+    sample_rows,
+    tokens,
+)
+from tests.support.mods import attention, captured, expected_of, functions, grid, with_gradients
+
+KERNELS = [("sm90", BF16), ("sm80", BF16), ("sm80", F32)]
+on_each_family = on(KERNELS)
+
+
+def check(backend, *arrays, **options):
+    step = jax.jit(with_gradients(functools.partial(attention, implementation=backend, **options)))
+    assert_all_close(step(*arrays), expected_of(*arrays, **options))
+
+
+@pytest.mark.emulate
+@pytest.mark.sanitize
+@on_each_family
+def test_both_functions(backend, dtype):
+    arrays = *tokens(dtype, 2, 140, 210, 4, 2), *captured(2, 4, 210)
+    check(backend, *arrays, query_offset=int32(70, -3))
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "size"),
+    [("sm90", F16, 128), ("sm90", BF16, 256), ("sm80", F16, 96), ("sm80", F64, 10)],
+    ids=str,
+)
+def test_other_types_and_widths(backend, dtype, size):
+    table, keeps = captured(1, 2, 210)
+    with jax.enable_x64(dtype == F64):
+        check(
+            backend,
+            *tokens(dtype, 1, 210, size=size),
+            table.astype(F64 if dtype == F64 else F32),
+            keeps,
+        )
+
+
+@on_each_family
+def test_with_every_other_option(backend, dtype):
+    options = dict(
+        local_window_size=(90, 20),
+        query_offset=7,
+        softcap=2.0,
+        alibi_slopes=normal(8, 4, deviation=0.1),
+        sinks=normal(9, 4),
+        bias=normal(8, (4, 1, 160)),
+        mask=coin(9, (140, 160), 0.8),
+        query_seq_lengths=int32(140, 100),
+        key_value_seq_lengths=int32(90, 160),
+        segment_ids=(runs((70, 70), (10, 130)), runs((50, 110), (80, 80))),
+        dropout_rate=0.2,
+        dropout_key=DROPOUT_KEY,
+    )
+    check(backend, *tokens(dtype, 2, 140, 160, 4, 2), *captured(2, 4, 160), **options)
+
+
+@on_each_family
+def test_a_long_function_under_a_cap_with_a_bias(backend, dtype):
+    """The bias's gradient passes through the function, and the tokens' through the cap too."""
+    arrays, bias = tokens(dtype, 1, 140), normal(8, (140, 140))
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        one = sum(jnp.exp(0 * score * n) for n in range(4)) / 4
+        return one * score / 2
+
+    options = dict(score_mod=score_mod, softcap=4.0, bias=bias, deterministic_backward=True)
+    actual = run(backend, *arrays, wrt=(*TOKENS, "bias"), local_window_size=(5, 140), **options)
+    expected = expect(*arrays, scale=1 / 16, softcap=2.0, bias=bias / 2, local_window_size=(5, 140))
+    assert_all_close(actual, expected | {"bias": expected["bias"].map(lambda x: x / 2)})
+
+
+@on_each_family
+def test_a_tables_gradient_alone_and_nan_at_hidden_pairs(backend, dtype):
+    """The root is NaN ahead of the diagonal, and in the rows past the last query."""
+    arrays, table = tokens(dtype, 1, 140), normal(6, 2, deviation=0.1)
+
+    def attend(query, key, value, table):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            root = jnp.sqrt(jnp.where(q_idx < 140, q_idx - kv_idx, -1).astype(F32))
+            return score + table[h] * root
+
+        options = dict(score_mod=score_mod, is_causal=True, implementation=backend)
+        return jaxflash.dot_product_attention(query, key, value, **options)
+
+    _, h, i, j = grid(1, 2, 140, 140)
+    root = np.sqrt(np.maximum(i - j, 0))
+    expected = expect(*arrays, bias=(table[h] * root).astype(F32), is_causal=True)
+    expected["table"] = mods.summed_into(table, h, expected["bias"].map(lambda x: x * root))
+    gradient = jax.jit(lambda *x: with_gradients(attend)(*x)["table"])
+    assert_all_close({"table": gradient(*arrays, table)}, expected)
+
+
+@on_each_family
+def test_nan_stays_within_its_document(backend, dtype):
+    """So does the gradient of the table's rows, of which each document has its own."""
+    query, key, value = tokens(dtype, 1, 140)
+    ids, table = runs((75, 65)), normal(6, (2, 7))
+
+    def attend(query, key, value, table):
+        def score_mod(score, b, h, i, j):
+            return score + table[i // 75, j % 7]
+
+        options = dict(score_mod=score_mod, segment_ids=ids, implementation=backend)
+        return jaxflash.dot_product_attention(query, key, value, **options)
+
+    _, _, i, j = grid(1, 2, 140, 140)
+    expected = expect(query, key, value, bias=table[i // 75, j % 7], segment_ids=ids)
+    of_table = mods.summed_into(table, (i // 75, j % 7), expected["bias"])
+    key[0, 75:] = value[0, 75:] = np.nan
+    actual = jax.jit(with_gradients(attend))(query, key, value, table)
+    first = {name: actual[name][:, :75] for name in ("output", *TOKENS)}
+    assert_all_close(first, {name: expected[name].map(lambda x: x[:, :75]) for name in first})
+    assert_all_close({"table": actual["table"][0]}, {"table": of_table.map(lambda x: x[0])})
+    assert np.isnan(actual["output"][0, 75:]).all()
+
+
+@pytest.mark.sanitize
+@on_each_family
+def test_empty_tiles_are_not_read(backend, dtype):
+    """A hidden NaN in a tile that is read would give NaN, times its weight of zero."""
+    arrays, blocks = tokens(dtype, 1, 300, 896, 4, 2), coin(7, (1, 4, 10, 28))
+    blocks[..., :4] = blocks[..., 8:20] = blocks[:, :, 8:] = False
+    expected = expect(*arrays, mask=np.kron(blocks, np.ones((32, 32), bool))[..., :300, :])
+    for array in arrays[1:]:
+        array[:, 384:512] = np.nan
+    block_mask = jaxflash.BlockMask.from_blocks(blocks, block_size=32)
+    actual = run(backend, *arrays, block_mask=block_mask)
+    # A tile of keys that nobody sees may still give its own gradient that NaN.
+    actual["key"] = np.delete(actual["key"], np.s_[384:512], 1)
+    expected["key"] = expected["key"].map(lambda x: np.delete(x, np.s_[384:512], 1))
+    assert_all_close(actual, expected)
+
+
+MASKS = {
+    "prefix": patterns.prefix_lm(150),
+    "first keys and window": patterns.first_keys_and_window(4, 100),
+    "neighbourhood": patterns.neighborhood((20, 30), 7),
+    "strided": lambda b, h, q_idx, kv_idx: (q_idx - kv_idx) % 200 == 0,
+}
+
+
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_in_the_plain_kernels(backend, name):
+    arrays = tokens(BF16, 1, 600, heads=1, size=128)
+    mask = np.asarray(MASKS[name](*map(jnp.asarray, grid(1, 1, 600, 600))))
+    assert_all_close(run(backend, *arrays, mask_mod=MASKS[name]), expect(*arrays, mask=mask))
+
+
+@pytest.mark.heavy
+@pytest.mark.backends("sm90")
+def test_blocks_grow_with_a_long_sequence(backend):
+    """At this length the table has blocks of 128."""
+    arrays = tokens(BF16, 1, 2**18, heads=1)
+    rows, cotangent = sample_rows(arrays[0], arrays[2], 48)
+    actual = run(
+        backend, *arrays, cotangent=cotangent, mask_mod=lambda b, h, i, j: abs(i - j) <= 300
+    )
+    assert_rows_close(actual, rows, *arrays, cotangent, local_window_size=300)
+
+
+@pytest.mark.backends("sm80")
+def test_few_queries_on_many_keys(backend):
+    table, keeps = captured(2, 4, 2100)
+    keeps[0, 900:1800] = keeps[1] = False
+    arrays = *tokens(BF16, 2, 3, 2100, 4, 2), table, keeps
+    expected = expected_of(*arrays, query_offset=2097)
+    arrays[2][0, 900:1800] = np.nan
+    output = jax.jit(functools.partial(attention, query_offset=2097, implementation=backend))(
+        *arrays
+    )
+    assert_all_close({"output": output}, expected)
+
+
+@pytest.mark.backends("sm90")
+def test_fp8_tokens(backend):
+    arrays, descale = (*tokens(FP8, 2, 140), *captured(2, 2, 140)), (0.5, 1.5, 2.0)
+    expected = expected_of(*arrays, descale=descale, cotangent=np.zeros((2, 140, 2, 64)))
+    assert_all_close(
+        {"output": attention(*arrays, descale=descale, implementation=backend)}, expected
+    )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("backend", "dtype", "queries", "is_fp8"),
+    [
+        pytest.param("sm90", BF16, (1, 140, 0, 70), False, marks=pytest.mark.emulate),
+        ("sm90", BF16, 70, False),
+        ("sm80", BF16, (1, 140, 0, 70), True),
+        ("sm80", F32, 2, False),
+    ],
+    ids=str,
+)
+def test_paged(backend, dtype, queries, is_fp8):
+    call = paging.problem(dtype, (300, 200, 5, 70), queries, is_fp8=is_fp8)
+    table, keeps = captured(4, 4, 300)
+    keeps[:, 100:200] = False
+    output = paging.run(backend, call, **functions(table, keeps))["output"]
+    mods.assert_paged_close(output, call, table, keeps)
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_in_a_graph_and_from_an_export():
+    """Each call of the graph has arrays of its own."""
+    arrays = tokens(BF16, 2, 140, 210, 4, 2)
+    table, keeps = captured(2, 4, 210)
+    attend = functools.partial(attention, query_offset=int32(70, -3))
+    options = {"xla_gpu_graph_min_graph_size": 1}
+    exported = jax.export.export(jax.jit(with_gradients(attend)))(*arrays, table, keeps)
+    step = jax.jit(jax.export.deserialize(exported.serialize()).call, compiler_options=options)
+    for own in ((table, keeps), (-table, ~keeps), (2 * table, keeps)):
+        assert_all_close(step(*arrays, *own), expected_of(*arrays, *own, **attend.keywords))
