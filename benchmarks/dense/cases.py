@@ -1,5 +1,6 @@
 """The problems of `dot_product_attention` that are timed, and their inputs."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from benchmarks.core.contender import PLAIN
 
 DROPOUT_SEED = 1
 TABLE_REACH = 128  # the longest distance that has an entry of its own
+BLOCK_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Case(BaseCase):
     bias: bool = False
     prefix: int = 0  # how many first keys every query sees too, through a mask function
     table: bool = False  # a learned bias for each head and distance, through a score function
+    first_keys: int = 0  # that a query sees beside its window, through a mask function
+    neighbours: int = 0  # the side of the box that each token of a square image sees
+    blocks: float = 0.0  # the share of blocks that are visible, through a block mask
+    as_functions: bool = False  # whether functions stand for `is_causal`, `window` or `alibi`
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
@@ -62,9 +68,14 @@ class Case(BaseCase):
 
     def without_options(self) -> "Case":
         """The same problem without the options that are compared with our own plain speed."""
+        if self.as_functions:
+            return replace(self, as_functions=False)
         return replace(
             self,
             prefix=0,
+            first_keys=0,
+            neighbours=0,
+            blocks=0.0,
             table=False,
             softcap=None,
             alibi=False,
@@ -87,14 +98,43 @@ class Case(BaseCase):
             first, last = np.maximum(first, edges[ids]), np.minimum(last, edges[ids + 1] - 1)
         return first, last
 
+    def block_grid(self) -> np.ndarray:
+        """Each row of blocks sees the same number, chosen at random."""
+        count = self.length // BLOCK_SIZE
+        ranks = np.random.default_rng(0).permuted(np.tile(np.arange(count), (count, 1)), axis=1)
+        return ranks < max(round(self.blocks * count), 1)
+
+    def visible(self, rows: np.ndarray) -> np.ndarray:
+        """Which keys each of some queries sees."""
+        rows, columns = rows[:, None], np.arange(self.key_length, dtype=np.int32)
+        first, last = (bound[rows] for bound in self.key_intervals())
+        found = ((first <= columns) | (columns < self.first_keys)) & (columns <= last)
+        if self.blocks:
+            found &= self.block_grid()[rows // BLOCK_SIZE, columns // BLOCK_SIZE]
+        if self.neighbours:
+            side = math.isqrt(self.length)
+            for own, other in zip(divmod(rows, side), divmod(columns, side), strict=True):
+                start = (own - self.neighbours // 2).clip(0, side - self.neighbours)
+                found &= (start <= other) & (other < start + self.neighbours)
+        return found
+
+    def pairs(self) -> int:
+        """How many are visible in one head."""
+        if self.blocks:
+            return int(self.block_grid().sum()) * BLOCK_SIZE**2
+        if self.neighbours:
+            return self.length * self.neighbours**2
+        first, last = self.key_intervals()
+        return int((last - first + 1 + np.minimum(first, self.first_keys)).sum())
+
     def flops(self, mode: str) -> float:
         """Of the visible pairs' two matrix products. Training counts as 3.5 forward passes."""
-        first, last = self.key_intervals()
-        pairs = self.batch * self.heads * int((last - first + 1).sum())
+        pairs = self.batch * self.heads * self.pairs()
         return 2 * pairs * (self.head_size + self.value_size) * (3.5 if mode == "training" else 1)
 
     def checked_rows(self) -> np.ndarray:
         count = self.length if self.accuracy and self.length <= 2048 else min(self.length, 256)
+        count = min(count, 2**25 // self.length)
         return np.linspace(0, self.length - 1, count).astype(np.int32)
 
     def inputs(self, recorded: Arrays | None = None) -> Arrays:
@@ -156,6 +196,8 @@ class Case(BaseCase):
             arrays["segment_ids"] = jnp.tile(ids[None], (self.batch, 1))
             arrays["document_mask"] = (ids[:, None] == ids[None, :])[None, None]
             arrays["offsets"] = jnp.asarray(np.cumsum((0, *self.documents * self.batch)), "int32")
+        if self.blocks:
+            arrays["blocks"] = jnp.asarray(self.block_grid())[None, None]
         if self.alibi:
             arrays["alibi_slopes"] = jnp.asarray(np.geomspace(0.5, 2.0**-8, self.heads), "float32")
         if self.sinks:
@@ -193,6 +235,7 @@ _GRID = [case for size in (64, 128, 256) for case in _sweep(size, size)]
 _EXACT = Case("causal, length 2048", batch=2, length=2048, heads=8, accuracy=True)
 _SMALL = replace(_EXACT, batch=1, heads=4, spread=1)
 _LONG = Case("full, length 131072", batch=1, length=131072, heads=2, is_causal=False, accuracy=True)
+_MILLION = Case("", batch=1, length=2**20, heads=4, is_forward_only=True)
 
 SUITES = {
     "grid": _GRID,
@@ -237,6 +280,19 @@ SUITES = {
         Case("sinks", sinks=True),
         Case("deterministic backward", deterministic_backward=True),
         Case("dropout", dropout_rate=0.1),
+    ],
+    "functions": [
+        replace(case, peers=(PLAIN,))
+        for case in (
+            Case("causal", as_functions=True),
+            Case("ALiBi", alibi=True, as_functions=True),
+            Case("prefix", batch=1, length=16384, prefix=2048),
+            Case("first keys and window", batch=1, length=32768, first_keys=4, window=2047),
+            Case("neighbours", batch=1, length=128**2, is_causal=False, neighbours=13),
+            _of_size(64, "table", batch=2, length=8192, is_causal=False, table=True),
+            Case("random blocks", batch=1, length=32768, is_causal=False, blocks=0.1),
+            replace(_MILLION, name="window, length 1048576", window=4095, as_functions=True),
+        )
     ],
     "unequal-heads": _sweep(192, 128),
     "accuracy": [

@@ -83,7 +83,6 @@ def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> li
     do, q, k, v = (np.asarray(x, real) for x in parts["tokens"])
     k, v = (np.repeat(x, case.group, axis=1) for x in (k, v))
     rows, columns = case.checked_rows()[:, None], np.arange(case.key_length, dtype=np.int32)
-    first, last = (bound[rows] for bound in case.key_intervals())
 
     scale = case.head_size**-0.5
     x, slope = scale * q @ k.mT, scale
@@ -96,7 +95,7 @@ def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> li
         x -= parts["alibi_slopes"] * np.abs(rows - columns).astype(np.float32)
     if case.table:
         x += parts["table"][:, (rows - columns).clip(-TABLE_REACH, TABLE_REACH) + TABLE_REACH]
-    np.copyto(x, -np.inf, where=(columns < first) | (last < columns))
+    np.copyto(x, -np.inf, where=~case.visible(case.checked_rows()))
     sinks = parts.get("sinks", np.float32(-np.inf))
     top = np.maximum(x.max(axis=-1, keepdims=True), sinks)
     p = np.exp(x - top)

@@ -9,7 +9,8 @@ import jax
 import jaxflash
 from benchmarks.core.cases import FP8, Arrays
 from benchmarks.core.contender import OURS, PLAIN, Contender, Tensor, Tensors
-from benchmarks.dense.cases import TABLE_REACH, Case
+from benchmarks.dense import functions
+from benchmarks.dense.cases import Case
 
 
 def _descale(case: Case, arrays: Tensors) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -19,25 +20,12 @@ def _descale(case: Case, arrays: Tensors) -> tuple[Tensor, Tensor, Tensor] | Non
 
 
 def _jaxflash(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
-    def prefix(b: jax.Array, h: jax.Array, q_idx: jax.Array, kv_idx: jax.Array) -> jax.Array:
-        return (kv_idx < case.prefix) | (kv_idx <= q_idx)
-
-    def table(
-        score: jax.Array, b: jax.Array, h: jax.Array, q_idx: jax.Array, kv_idx: jax.Array
-    ) -> jax.Array:
-        place = (q_idx - kv_idx).clip(-TABLE_REACH, TABLE_REACH) + TABLE_REACH
-        return score + arrays["table"][h, place].astype(score.dtype)
-
     query, key, value = tokens
-    return jaxflash.dot_product_attention(
-        query,
-        key,
-        value,
+    attend = partial(
+        jaxflash.dot_product_attention,
         bias=arrays.get("bias"),
         mask=arrays.get("mask"),
-        is_causal=case.is_causal and not case.prefix,
-        mask_mod=prefix if case.prefix else None,
-        score_mod=table if case.table else None,
+        is_causal=case.is_causal,
         local_window_size=None if case.window is None else (case.window, 0),
         implementation=case.implementation,
         softcap=case.softcap,
@@ -49,10 +37,11 @@ def _jaxflash(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
         sinks=arrays.get("sinks"),
         dropout_key=arrays.get("dropout_key"),
     )
+    return attend(query, key, value, **functions.options_for(case, arrays))
 
 
 def _plain(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
-    return _jaxflash(case.without_options(), {}, *tokens)
+    return _jaxflash(case.without_options(), arrays if case.as_functions else {}, *tokens)
 
 
 def _jax_nn(

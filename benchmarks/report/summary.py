@@ -28,6 +28,7 @@ BESIDE_PEERS = (
 )
 BESIDE_OURSELVES = (
     ("One option, over none", "options", ""),
+    ("A function, over a built-in option or none", "functions", ""),
     ("Wide logits, over narrow: other kernels", "spread-kernels", ""),
     ("Wide logits, over narrow: decode", "spread-decode", ""),
     ("Paged prefill, over contiguous", "prefill", ""),

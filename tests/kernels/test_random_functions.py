@@ -10,7 +10,7 @@ import pytest
 import scipy.special
 
 import jaxflash
-from tests.support.cases import BF16, F32, F64, normal, tokens
+from tests.support.cases import BF16, F16, F32, F64, normal, tokens
 
 I32, BOOL = np.dtype(np.int32), np.dtype(bool)
 FUNCTIONS = 12  # in one call, where each has a head
@@ -210,6 +210,16 @@ def check_masks(backend, seed, queries=160, keys=320, dtype=F32):
 @pytest.mark.parametrize("seed", range(8))
 def test_masks(backend, seed, x64):
     check_masks(backend, seed)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("backend", "dtype", "seed"),
+    [("sm90", BF16, 20), ("sm80", F16, 21), ("sm80", F32, 22)],
+    ids=str,
+)
+def test_masks_on_a_gpu(backend, dtype, seed, x64):
+    check_masks(backend, seed, dtype=dtype)
 
 
 @pytest.mark.parametrize(("queries", "dtype"), [(3, BF16), (140, F64)], ids=str)

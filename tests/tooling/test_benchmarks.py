@@ -126,6 +126,28 @@ def test_inputs_have_the_logits_that_their_cases_name():
     assert logits[..., 0].mean() - logits[..., 1:].mean() == pytest.approx(10, abs=0.2)
 
 
+def test_functions_pass_their_checks_and_count_their_pairs(device, tmp_path):
+    cases = [
+        replace(
+            case,
+            batch=1,
+            length=1024,
+            heads=1,
+            prefix=case.prefix and 100,
+            window=case.window and 40,
+            is_forward_only=True,
+        )
+        for case in SUITES["functions"]
+    ]
+    assert [case.pairs() for case in cases] == [
+        case.visible(np.arange(1024)).sum() for case in cases
+    ]
+    options = run.parse(["--round-seconds=0.001", "--output", str(tmp_path / "run.json")])
+    records = run.benchmark([("functions", case, device) for case in cases], options)
+    assert [run.failures(record) for record in records] == [[]] * len(cases)
+    assert all(speed(record, "forward", PLAIN) for record in records)
+
+
 def test_wide_logits_pass_their_checks_and_are_reported(device, tmp_path):
     kernels = [case for case in SUITES["spread-kernels"] if not case.implementation]
     cases = [("spread-kernels", case) for case in kernels if case.spread > 3 or case.dtype == FP8]
