@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh
 
 from jaxflash._core import evaluation
 from jaxflash._core.evaluation import Conditions
-from jaxflash._core.steps import Body, Step, is_float
+from jaxflash._core.steps import Body, is_float
 from jaxflash._core.varying import vary_alike
 
 INDICES = ("b", "h", "q_idx", "kv_idx")
@@ -56,16 +55,6 @@ class Mod:
             found[f"{row}_{index}"] = jax.ShapeDtypeStruct(array.shape, dtype)
         return found
 
-    @property
-    def sources(self) -> list[tuple[str, str]]:
-        """The name of each primitive, and the user's line that it comes from."""
-        return [(step.primitive.name, step.source) for step in _all_steps(self.body)]
-
-    @property
-    def jaxpr(self) -> Jaxpr:
-        """Open and free of meshes. Captured arrays come as `operands` describes them."""
-        return _jaxpr_of(self)
-
     def apart(self) -> contextlib.AbstractContextManager[None]:
         return apart(self.has_x64)
 
@@ -86,17 +75,3 @@ def apart(has_x64: bool) -> Iterator[None]:
     """For tracing on types alone, whatever mesh and settings are in force."""
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(has_x64):
         yield
-
-
-def _all_steps(body: Body) -> Iterator[Step]:
-    for step in body.steps:
-        yield step
-        for inner in step.bodies:
-            yield from _all_steps(inner)
-
-
-@functools.lru_cache(maxsize=256)
-def _jaxpr_of(mod: Mod) -> Jaxpr:
-    scalars = mod.body.types[-len(mod.scalars) :]
-    with mod.apart():
-        return jax.make_jaxpr(mod.__call__)(list(mod.operands.values()), *scalars).jaxpr

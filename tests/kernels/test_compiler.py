@@ -19,6 +19,7 @@ SOURCE = """
 #include "core/portable.h"
 template <int kLimit> __global__ void limit(int* x) { *x = jaxflash::smaller(*x, kLimit); }
 """
+OLDEST = emulation.SOURCES.parent / "build/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC")
 
 
@@ -179,7 +180,9 @@ def test_an_error_of_the_compiler_reaches_the_caller(backend, requests, monkeypa
 @pytest.mark.backends("sm90")
 @pytest.mark.parametrize("major", [12, 13])
 def test_machine_code_from_the_oldest_and_the_newest_nvrtc(backend, major, requests, tmp_path):
-    library = nvrtc.find(major)
+    if major == 12 and not OLDEST.exists():
+        pytest.skip("needs the NVRTC that .ci/run fetches")
+    library = nvrtc.Nvrtc(str(OLDEST)) if major == 12 else nvrtc.find(major)
     assert library.version == nvrtc.OLDEST if major == 12 else library.version >= (13, 0)
 
     def attend(query, key, value, table, keeps):  # which no other test has had compiled
