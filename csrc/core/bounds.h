@@ -81,13 +81,20 @@ JAXFLASH_INLINE Range<T> wrapped(Wide exact) {
 
 template <Opcode kOpcode, class T>
 JAXFLASH_INLINE Range<T> arithmetic(Range<T> a, Range<T> b) {
-  if constexpr (std::is_integral_v<T>) {
-    constexpr int64_t kLimit = int64_t{1} << (kOpcode == kMultiply ? 31 : 61);
+  if constexpr (!std::is_integral_v<T>) {
+    return corners<kOpcode>(a, b);
+  } else if constexpr (kOpcode == kMultiply) {
+    constexpr int64_t kLimit = int64_t{1} << 31;
     const Range<T> both = a.hull(b);
     if (both.low < -kLimit || both.high > kLimit) return Range<T>::any();
     return wrapped<T>(corners<kOpcode>(Wide{a.low, a.high}, Wide{b.low, b.high}));
-  } else {
-    return corners<kOpcode>(a, b);
+  } else {  // As `wrapped`, but in the type's own width: Hopper's consumers do this in each step.
+    using Unsigned = std::make_unsigned_t<T>;
+    const T low = apply<kOpcode>(a.low, kOpcode == kAdd ? b.low : b.high);
+    const T high = apply<kOpcode>(a.high, kOpcode == kAdd ? b.high : b.low);
+    const auto span = [](T low, T high) { return Unsigned(apply<kSubtract>(high, low)); };
+    const bool fits = span(low, high) >= span(a.low, a.high) && low <= high;
+    return fits ? Range<T>{low, high} : Range<T>::any();
   }
 }
 

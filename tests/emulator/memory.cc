@@ -48,12 +48,17 @@ Action access(const Statement& s) {
     return transfer<T>(s, 1, 0,
                        [](Warp&, int, int, uint64_t& x, T& memory) { memory = from_bits<T>(x); });
   }
+  if (s.name() == "red" && s.has("add")) {
+    return transfer<T>(s, 1, 0,
+                       [](Warp&, int, int, uint64_t& x, T& memory) { memory += from_bits<T>(x); });
+  }
   if (!s.has("add") && !s.has("max")) return {};
-  return transfer<T>(s, 2, 1, [&s, adds = s.has("add")](Warp& warp, int lane, int i, uint64_t& x, T& memory) {
-    const T old = memory;
-    memory = adds ? T(old + from_bits<T>(x)) : std::max(old, from_bits<T>(x));
-    warp.slots[s.slot(0, i)][lane] = to_bits(old);
-  });
+  return transfer<T>(
+      s, 2, 1, [&s, adds = s.has("add")](Warp& warp, int lane, int i, uint64_t& x, T& memory) {
+        const T old = memory;
+        memory = adds ? T(old + from_bits<T>(x)) : std::max(old, from_bits<T>(x));
+        warp.slots[s.slot(0, i)][lane] = to_bits(old);
+      });
 }
 
 void start_copy(const Statement& s, Warp& warp, int lane) {
@@ -72,7 +77,7 @@ void start_copy(const Statement& s, Warp& warp, int lane) {
 }  // namespace
 
 Action memory_access(const Statement& s) {
-  if (s.name() == "ld" || s.name() == "st" || s.name() == "atom") {
+  if (s.name() == "ld" || s.name() == "st" || s.name() == "atom" || s.name() == "red") {
     return with_type(s.type(), [&]<class T>(T) { return access<T>(s); });
   }
   if (s.name() == "prefetch" || s.name() == "fence" || s.name() == "createpolicy")

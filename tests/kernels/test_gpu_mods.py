@@ -99,6 +99,29 @@ def test_a_long_function_under_a_cap_with_a_bias(backend, dtype):
     assert_all_close(actual, expected | {"bias": expected["bias"].map(lambda x: x / 2)})
 
 
+@pytest.mark.backends("sm90", "sm80")
+def test_buckets_that_most_tiles_share(backend):
+    """A tile far from the diagonal has one bucket. Those nearer have several, and a long way to them."""
+    arrays, table = tokens(BF16, 1, 400), normal(6, (51, 2))
+
+    def bucket(i, j):
+        return sum((abs(i - j) > edge).astype(np.int32) for edge in range(50))
+
+    def attend(query, key, value, table):
+        def score_mod(score, b, h, i, j):
+            return score + table[bucket(i, j), h]
+
+        return jaxflash.dot_product_attention(
+            query, key, value, score_mod=score_mod, implementation=backend
+        )
+
+    _, h, i, j = grid(1, 2, 400, 400)
+    buckets = bucket(i, j)
+    expected = expect(*arrays, bias=table[buckets, h])
+    expected["table"] = mods.summed_into(table, (buckets, h), expected["bias"])
+    assert_all_close(jax.jit(with_gradients(attend))(*arrays, table), expected)
+
+
 @on_each_family
 def test_a_tables_gradient_alone_and_nan_at_hidden_pairs(backend, dtype):
     """The root is NaN ahead of the diagonal, and in the rows past the last query."""
@@ -200,6 +223,29 @@ def test_few_queries_on_many_keys(backend):
         *arrays
     )
     assert_all_close({"output": output}, expected)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "queries"),
+    [("sm90", BF16, 70), ("sm80", BF16, 2), ("sm80", F32, 70)],
+    ids=str,
+)
+def test_a_function_that_is_written_out_once(backend, dtype, queries):
+    arrays, keeps = tokens(dtype, 1, queries, 600), coin(7, 600)
+
+    def scrambled(x):
+        for step in range(130):
+            x = (x * 3 + step) ^ (x >> 2)
+        return x & 3
+
+    options = dict(
+        mask_mod=lambda b, h, i, j: jnp.asarray(keeps)[j] | (i == j),
+        score_mod=lambda score, b, h, i, j: score + scrambled(i + 2 * j).astype(F32),
+        wrt=TOKENS if queries > 2 else (),
+    )
+    _, _, i, j = (x.astype(np.int32) for x in grid(1, 2, queries, 600))
+    expected = expect(*arrays, bias=scrambled(i + 2 * j).astype(F32), mask=keeps | (i == j))
+    assert_all_close(run(backend, *arrays, **options), expected)
 
 
 @pytest.mark.backends("sm90")

@@ -248,7 +248,8 @@ def smooth_expression(rng, deck, depth):
     return lambda xp, *x: operation.apply(xp, *(xp.sin(part(xp, *x) + 0.3) for part in parts))
 
 
-@pytest.mark.backends("cpu")
+@pytest.mark.heavy
+@pytest.mark.backends("cpu", "sm80")
 @pytest.mark.parametrize(("seed", "dtype"), [(0, F64), (1, F64), (2, F32)], ids=str)
 def test_scores_and_their_gradients(backend, seed, dtype, x64):
     rng = np.random.default_rng(seed)

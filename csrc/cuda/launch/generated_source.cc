@@ -6,6 +6,7 @@
 #include <locale>
 #include <memory>
 #include <sstream>
+#include <vector>
 
 #include "core/score_rule.h"
 
@@ -32,21 +33,56 @@ int cost_of(const Program& program, const Instruction& instruction) {
   return form == Form::kFloatUnary || form == Form::kFloatBinary ? kLibraryCall : 1;
 }
 
+// The loads and sums whose index depends on both the query and the key.
+std::vector<bool> find_by_pair(const Program& program) {
+  constexpr int kQuery = 1, kKey = 2;
+  std::vector<int> reads(program.size);
+  std::vector<bool> by_pair(program.size);
+  for (int index = 0; index < program.size; ++index) {
+    const Instruction& x = program[index];
+    reads[index] = x.opcode == Opcode::kQuery ? kQuery : x.opcode == Opcode::kKey ? kKey : 0;
+    for (int place = 0; place < x.arity(); ++place) reads[index] |= reads[x.operand(place)];
+    const bool has_index = x.form() == Form::kLoad || x.form() == Form::kAccumulate;
+    by_pair[index] = has_index && reads[x.operand(0)] == (kQuery | kKey);
+  }
+  return by_pair;
+}
+
+// Without the instructions that only lead to the indices of `known` ones.
+int cost_of(const Program& program, const std::vector<bool>& known) {
+  std::vector<bool> is_needed(program.size);
+  int cost = 0;
+  for (int index = program.size - 1; index >= 0; --index) {
+    const Instruction& x = program[index];
+    if (!is_needed[index] && x.form() != Form::kOutput && x.form() != Form::kAccumulate) continue;
+    cost += known[index] ? 1 : cost_of(program, x);
+    for (int place = known[index]; place < x.arity(); ++place) is_needed[x.operand(place)] = true;
+  }
+  return cost;
+}
+
 // A program as a function of a machine: see cuda/kernels/common/mods.cuh.
 struct PrintedProgram {
   std::ostringstream text;
-  int cost = 0;
+  int cost;
+  int uniform_cost = 0;
   int sums = 0;
 
-  PrintedProgram(const char* name, const Program& program, const Mods& mods) {
+  PrintedProgram(const Specialization& call, Option option) {
+    const Program program = program_of(call, option);
+    const std::vector<bool> none(program.size);
+    const std::vector<bool> by_pair = option == kScoreMod ? find_by_pair(program) : none;
+    cost = cost_of(program, none);
+    if (by_pair != none) uniform_cost = cost_of(program, by_pair);
     text.imbue(std::locale::classic());
-    text << "template <class Machine>\nJAXFLASH_DEVICE void " << name << "(Machine& machine) {\n";
-    for (int index = 0; index < program.size; ++index) print(program, index, mods);
+    text << "template <class Machine>\nJAXFLASH_DEVICE void run_"
+         << (option == kScoreMod ? "score" : "mask") << "_program(Machine& machine) {\n";
+    for (int index = 0; index < program.size; ++index)
+      print(index, program[index], by_pair[index], call.mods);
     text << "}\n";
   }
 
-  void print(const Program& program, int index, const Mods& mods) {
-    const Instruction& instruction = program[index];
+  void print(int index, const Instruction& instruction, bool by_pair, const Mods& mods) {
     int64_t immediate = instruction.arity() < 3 ? instruction.immediate() : 0;
     const char* type = kTypes[static_cast<int>(instruction.type)];
     if (instruction.opcode == Opcode::kLoad && mods.captures[immediate].has_bytes) type = "uint8_t";
@@ -54,10 +90,9 @@ struct PrintedProgram {
       if (!mods.captures[immediate].gradient) return;
       immediate += Mods::kMaxCaptures * sums++;
     }
-    cost += cost_of(program, instruction);
     text << "  const auto v" << index << " = machine.template run<Opcode("
          << static_cast<int>(instruction.opcode) << "), " << type << ", int64_t("
-         << static_cast<uint64_t>(immediate) << "ul)>(";
+         << static_cast<uint64_t>(immediate) << (by_pair ? "ul), true>(" : "ul)>(");
     for (int place = 0; place < instruction.arity(); ++place) {
       text << (place ? ", v" : "v") << instruction.operand(place);
     }
@@ -92,13 +127,14 @@ std::string spelling_of(const std::type_info& type) {
 }
 
 std::string generate_source(const KernelSource& kernel, const Specialization& call) {
-  const PrintedProgram mask("run_mask_program", program_of(call, kMaskMod), call.mods);
-  const PrintedProgram score("run_score_program", program_of(call, kScoreMod), call.mods);
+  const PrintedProgram mask(call, kMaskMod);
+  const PrintedProgram score(call, kScoreMod);
   std::ostringstream text;
   text.imbue(std::locale::classic());
   text << "#define JAXFLASH_CALL_OPTIONS " << call.options << "u\n"
        << "#define JAXFLASH_MASK_COST " << mask.cost << "\n"
        << "#define JAXFLASH_SCORE_COST " << score.cost << "\n"
+       << "#define JAXFLASH_UNIFORM_COST " << score.uniform_cost << "\n"
        << "#define JAXFLASH_SUMS " << score.sums << "\n"
        << "#include \"cuda/kernels/common/nvrtc_prelude.cuh\"\n"
        << "#include \"" << kernel.header << "\"\n"

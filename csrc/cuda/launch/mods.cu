@@ -58,8 +58,10 @@ Status start_mods(const Mods& mods, Strips strips, Attention& attention, Workspa
   workspace = allocator.take_rest();
   queue.mods = &mods;
   queue.options = options_of(attention);
-  return launch(queue.followed(), launchable<captures_kernel>,
-                1 + parameters.hull_count / kCapturesThreads, kCapturesThreads, 0, parameters);
+  // No kernel starts before this one has ended, since their waits may not hold back
+  // `read_constant`.
+  return launch(queue, launchable<captures_kernel>, 1 + parameters.hull_count / kCapturesThreads,
+                kCapturesThreads, 0, parameters);
 }
 
 Status clear_capture_gradients(const Mods& mods, DType real, const Queue& queue, bool& has_any) {
@@ -82,7 +84,7 @@ Status classify_blocks(const Attention& attention, const Plan& plan, const Queue
   Queue for_mask = queue.followed();
   for_mask.options = kMaskMod;  // One kernel then serves both passes, whatever else they have.
   const Launchable<ClassifyParameters> kernel(
-      source_of<char, RangeMachine>("cuda/kernels/prepass/mod_blocks.cuh", "classify_kernel"));
+      source_of<char, MaskBounds>("cuda/kernels/prepass/mod_blocks.cuh", "classify_kernel"));
   return launch(for_mask, kernel, ceil_div<int64_t>(rows * splits, kClassifyWarps),
                 kClassifyWarps * kWarpSize, 0,
                 ClassifyParameters{attention.mask, plan, attention.shape.batch, splits});

@@ -2,7 +2,8 @@
 //
 // cuda/launch/generated_source.cc prints each program as a function of a "machine", with a call of
 // `machine.run<opcode, type, immediate>(operands)` for each instruction. So one text gives a pair's
-// values, or bounds on those of many pairs.
+// values, or bounds on those of many pairs. A fourth argument, `kByPair`, marks a score function's
+// loads and sums whose index depends on both the query and the key.
 #pragma once
 
 #include "core/operations.h"
@@ -11,9 +12,10 @@
 
 // The generated source defines these, and the two functions below.
 #ifndef JAXFLASH_CALL_OPTIONS
-#define JAXFLASH_MASK_COST 0   // about how many instructions a pair takes
-#define JAXFLASH_SCORE_COST 0  // likewise
-#define JAXFLASH_SUMS 0        // how many instructions add to a gradient
+#define JAXFLASH_MASK_COST 0     // about how many instructions a pair takes
+#define JAXFLASH_SCORE_COST 0    // likewise
+#define JAXFLASH_UNIFORM_COST 0  // likewise for `UniformMachine`, or 0 if that gains nothing
+#define JAXFLASH_SUMS 0          // how many instructions add to a gradient
 #endif
 
 namespace jaxflash::cuda {
@@ -25,8 +27,8 @@ JAXFLASH_DEVICE void run_score_program(Machine& machine);
 
 // A longer program stays in a loop, or it would fill the instruction cache and compile for minutes.
 inline constexpr int kLongestUnrolled = 96;
+inline constexpr int kLongestRepeated = 384;  // that is written out more than once
 inline constexpr bool kUnrollsMask = JAXFLASH_MASK_COST <= kLongestUnrolled;
-inline constexpr bool kUnrollsScore = JAXFLASH_SCORE_COST <= kLongestUnrolled;
 
 // The functions' arguments, or ranges of the last two.
 template <class Index = int32_t>
@@ -37,57 +39,71 @@ struct ModIndices {
   Index key;
 };
 
-// No kernel writes what it reads of a capture, so the compiler may keep it.
-template <class T>
-JAXFLASH_DEVICE T* pointer_in(T* const& member) {
-  return reinterpret_cast<T*>(__ldg(reinterpret_cast<const unsigned long long*>(&member)));
-}
-
-JAXFLASH_DEVICE int index_in(const Capture& capture, int32_t index) {
-  return larger(smaller(index, __ldg(&capture.size) - 1), 0);
-}
-
 // What an element of a capture is read as.
 template <class Stored>
 using Loaded = std::conditional_t<sizeof(Stored) == 1, int32_t, Stored>;
 
+// No kernel writes what it reads of a capture. Unlike `__ldg`, this lets the compiler merge equal
+// loads across atomic additions.
 template <class Stored>
-JAXFLASH_DEVICE Loaded<Stored> element_of(const Capture& capture, int index) {
-  return __ldg(static_cast<const Stored*>(pointer_in(capture.data)) + index);
+JAXFLASH_DEVICE Loaded<Stored> read_constant(const Stored* address) {
+  std::conditional_t<sizeof(Stored) == 8, uint64_t, uint32_t> bits;
+  if constexpr (sizeof(Stored) == 8) {
+    asm("ld.global.nc.b64 %0, [%1];" : "=l"(bits) : "l"(address));
+  } else if constexpr (sizeof(Stored) == 4) {
+    asm("ld.global.nc.b32 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else {
+    asm("ld.global.nc.u8 %0, [%1];" : "=r"(bits) : "l"(address));
+  }
+  return bitcast<Loaded<Stored>>(bits);
 }
 
-// A thread's sum for one element of a capture's gradient. Neighbouring pairs mostly read the same
-// element, so that a warp makes one atomic addition for a whole tile.
+JAXFLASH_DEVICE int index_in(const Capture& capture, int32_t index) {
+  return larger(smaller(index, read_constant(&capture.size) - 1), 0);
+}
+
+template <class Stored>
+JAXFLASH_DEVICE Loaded<Stored> element_of(const Capture& capture, int index) {
+  return read_constant(static_cast<const Stored*>(read_constant(&capture.data)) + index);
+}
+
+// Atomically.
+JAXFLASH_DEVICE void add_unless_zero(float* sum, float x) {
+  asm volatile(
+      "{ .reg .pred p; setp.neu.f32 p, %1, 0f00000000; @p red.global.add.f32 [%0], %1; }" ::"l"(
+          sum),
+      "f"(x));
+}
+JAXFLASH_DEVICE void add_unless_zero(double* sum, double x) {
+  if (x != 0) atomicAdd(sum, x);
+}
+
+// A thread's sum for one element of a capture's gradient, for as long as its pairs read that one.
 template <class Real>
 class GradientRun {
  public:
   JAXFLASH_DEVICE void add(const Capture& capture, int32_t unclamped, Real share) {
     const int index = index_in(capture, unclamped);
-    gradient_ = static_cast<Real*>(pointer_in(capture.gradient));
-    if (share != 0 && index != index_) {
-      if (sum_ != 0) atomicAdd(gradient_ + index_, sum_);
-      sum_ = 0;
-      index_ = index;
-    }
-    sum_ += share;
+    gradient_ = static_cast<Real*>(read_constant(&capture.gradient));
+    add_unless_zero(gradient_ + index_, index != index_ ? sum_ : 0);
+    sum_ = index != index_ ? share : sum_ + share;
+    index_ = index;
   }
 
-  // A whole warp calls this.
+  // A whole warp calls this. It makes one atomic addition if all its threads end on one element.
   JAXFLASH_DEVICE void finish() {
-    const int highest = __reduce_max_sync(kAllLanes, index_);
-    if (__all_sync(kAllLanes, index_ == highest || index_ < 0)) {
+    if (__all_sync(kAllLanes, index_ == uniform(index_))) {
 #pragma unroll
       for (int lanes = 1; lanes < kWarpSize; lanes *= 2)
         sum_ += __shfl_xor_sync(kAllLanes, sum_, lanes);
-      index_ = highest;
       if (lane_index() != 0) sum_ = 0;
     }
-    if (sum_ != 0) atomicAdd(gradient_ + index_, sum_);
+    add_unless_zero(gradient_ + index_, sum_);
   }
 
  private:
   Real* gradient_ = nullptr;
-  int index_ = -1;
+  int index_ = 0;
   Real sum_ = 0;
 };
 
@@ -114,7 +130,8 @@ struct PairMachine {
   Real score_gradient = 0;
 
   // The immediate of an Accumulate is its own number times `kMaxCaptures`, plus its capture's.
-  template <Opcode kOpcode, class T, int64_t kImmediate, class A = int, class B = A, class C = int>
+  template <Opcode kOpcode, class T, int64_t kImmediate, bool kByPair = false, class A = int,
+            class B = A, class C = int>
   JAXFLASH_DEVICE Loaded<T> run(A a = {}, B b = {}, C c = {}) {
     if constexpr (kOpcode == Opcode::kConstant) {
       return constant_of<T>({kOpcode, {}, {0, 0, kImmediate}});
@@ -142,9 +159,57 @@ struct PairMachine {
       return convert<T>(a);
     } else if constexpr (kOpcode == Opcode::kBitcast) {
       return bitcast<T>(a);
+    } else if constexpr (kOpcode == Opcode::kAbs && std::is_same_v<T, int32_t>) {
+      asm("abs.s32 %0, %0;" : "+r"(a));  // which wraps around, in one instruction
+      return a;
     } else {
       return apply<kOpcode>(a, b);
     }
+  }
+};
+
+// The same, in a tile where each `kByPair` index has one value. It takes those from the tile's
+// corner, so the compiler works them out once.
+template <class Real>
+struct UniformMachine {
+  template <class T>
+  struct Value {
+    T own;
+    T of_corner;
+  };
+
+  PairMachine<Real>& own;
+  PairMachine<Real> corner;
+
+  template <Opcode kOpcode, class T, int64_t kImmediate, bool kByPair = false, class... Types>
+  JAXFLASH_DEVICE Value<Loaded<T>> run(Value<Types>... operands) {
+    const Loaded<T> of_corner = corner.template run<kOpcode, T, kImmediate>(operands.of_corner...);
+    if constexpr (!kByPair) {
+      return {own.template run<kOpcode, T, kImmediate>(operands.own...), of_corner};
+    } else {
+      if constexpr (kOpcode == Opcode::kAccumulate) accumulate<kImmediate>(operands...);
+      return {of_corner, of_corner};
+    }
+  }
+
+  template <int64_t kImmediate>
+  JAXFLASH_DEVICE void accumulate(Value<int32_t> index, Value<Real> share) {
+    own.template run<Opcode::kAccumulate, Real, kImmediate>(index.of_corner, share.own);
+  }
+};
+
+// The two ways to run a score function on a pair.
+struct AnyTile {
+  JAXFLASH_DEVICE void operator()(auto& machine) const { run_score_program(machine); }
+};
+
+struct UniformTile {
+  ModIndices<> corner;
+
+  template <class Real>
+  JAXFLASH_DEVICE void operator()(PairMachine<Real>& machine) const {
+    UniformMachine<Real> both{machine, {machine.captures, corner}};
+    run_score_program(both);
   }
 };
 
@@ -155,22 +220,48 @@ JAXFLASH_DEVICE bool mask_mod(const Mask& mask, ModIndices<> indices) {
   return machine.result != 0;
 }
 
-template <class Real>
-JAXFLASH_DEVICE Real score_mod(const Score& score, ModIndices<> indices, Real x) {
+template <class Real, class Run = AnyTile>
+JAXFLASH_DEVICE Real score_mod(const Score& score, ModIndices<> indices, Real x, Run run = {}) {
   PairMachine<Real> machine{score.mod, indices, x};
-  run_score_program(machine);
+  run(machine);
   // What a bias has hidden stays so.
   return kCertainOptions & kBias && x == -Real{INFINITY} ? x : machine.result;
 }
 
 // From the logit's cotangent to that of the function's score `x`. Where the first is zero, as at a
 // hidden pair, the function's derivatives may be NaN and reach nothing.
-template <class Real>
+template <class Real, class Run = AnyTile>
 JAXFLASH_DEVICE Real differentiate_score_mod(const Score& score, ModIndices<> indices, Real x,
-                                             Real cotangent, GradientRuns<Real>& sums) {
+                                             Real cotangent, GradientRuns<Real>& sums,
+                                             Run run = {}) {
   PairMachine<Real> machine{score.mod, indices, x, cotangent, &sums};
-  run_score_program(machine);
+  run(machine);
   return cotangent == 0 ? cotangent : machine.score_gradient;
+}
+
+// For a few values in registers: sets each to `update(value, argument)`, where `each(visit)` calls
+// `visit(value, argument)`. A loop cannot index registers, so for a long program it picks each in
+// turn from among all.
+template <int kCost, class Real, class Argument>
+JAXFLASH_DEVICE void update_few(auto each, auto update) {
+  if constexpr (kCost <= kLongestRepeated) {
+    each([&](Real& x, Argument argument) { x = update(x, argument); });
+  } else {
+    int count = 0;
+    each([&](Real&, Argument) { ++count; });
+#pragma unroll 1
+    for (int turn = 0; turn < count; ++turn) {
+      Real value{};
+      Argument own{};
+      int index = 0;
+      each([&](Real& x, Argument argument) {
+        if (index++ == turn) value = x, own = argument;
+      });
+      value = update(value, own);
+      index = 0;
+      each([&](Real& x, Argument) { x = index++ == turn ? value : x; });
+    }
+  }
 }
 
 // `position + count`, wrapped around as in JAX.

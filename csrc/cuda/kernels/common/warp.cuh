@@ -9,6 +9,8 @@
 #include <type_traits>
 
 #define JAXFLASH_DEVICE __device__ __forceinline__
+// For a lambda that may grow too long for the compiler to inline it unasked.
+#define JAXFLASH_INLINED __attribute__((always_inline))
 
 namespace jaxflash::cuda {
 

@@ -54,20 +54,27 @@ struct Pairs {
   }
   JAXFLASH_DEVICE void take_slope(Pair, Real) const {}
 
+  template <int kCost>
+  JAXFLASH_DEVICE void update_by_indices(auto update) const {
+    const auto with_indices = [&](auto visit) {
+      each([&](Real& x, Pair pair) { visit(x, pair.row.indices(b, position, pair.key)); });
+    };
+    update_few<kCost, Real, ModIndices<>>(with_indices, update);
+  }
+
   JAXFLASH_DEVICE static bool has_score_mod() { return true; }
   JAXFLASH_DEVICE void apply_score_mod() const
     requires kHasScoreMod
   {
-    each([&](Real& x, Pair pair) {
-      x = score_mod(attention.score, pair.row.indices(b, position, pair.key), x);
-    });
+    update_by_indices<JAXFLASH_SCORE_COST>(
+        [&](Real x, ModIndices<> indices) { return score_mod(attention.score, indices, x); });
   }
 
   JAXFLASH_DEVICE void keep_by_mask_mod() const
     requires kHasMaskMod
   {
-    each([&](Real& x, Pair pair) {
-      if (!mask_mod(attention.mask, pair.row.indices(b, position, pair.key))) x = -INFINITY;
+    update_by_indices<JAXFLASH_MASK_COST>([&](Real x, ModIndices<> indices) {
+      return mask_mod(attention.mask, indices) ? x : -Real{INFINITY};
     });
   }
 

@@ -5,9 +5,8 @@
 // pairs. Only undecided cells have their pairs evaluated, until the block is known to be partial.
 #pragma once
 
-#include "core/bounds.h"
 #include "cuda/kernels/common/dependent_launch.cuh"
-#include "cuda/kernels/common/mods.cuh"
+#include "cuda/kernels/common/mod_ranges.cuh"
 #include "cuda/kernels/common/plan.cuh"
 
 namespace jaxflash::cuda {
@@ -21,69 +20,7 @@ struct ClassifyParameters {
 
 inline constexpr int kClassifyWarps = 4;
 
-// Bounds a mask function's values in a rectangle. See cuda/kernels/common/mods.cuh.
-struct RangeMachine {
-  const Capture* captures;
-  ModIndices<Range<int32_t>> indices;
-  Range<int32_t> result;
-
-  template <Opcode kOpcode, class T, int64_t kImmediate>
-  JAXFLASH_DEVICE Range<T> run() const {
-    if constexpr (kOpcode == Opcode::kQuery || kOpcode == Opcode::kKey) {
-      return kOpcode == Opcode::kQuery ? indices.position : indices.key;
-    } else {
-      const T x =
-          PairMachine<int32_t>{captures, {indices.b, indices.head}}.run<kOpcode, T, kImmediate>();
-      return Range<T>::between(x, x);
-    }
-  }
-
-  template <Opcode kOpcode, class T, int64_t kImmediate, class A>
-  JAXFLASH_DEVICE Range<Loaded<T>> run(const Range<A>& a) {
-    if constexpr (kOpcode == Opcode::kResult) {
-      return result = a;
-    } else if constexpr (kOpcode == Opcode::kLoad) {
-      return scan<T>(captures[kImmediate], a);
-    } else if constexpr (form_of(kOpcode) == Form::kConvert) {
-      return kOpcode == Opcode::kConvert ? bounds::converted<T>(a) : Range<T>::any();
-    } else {
-      return run<kOpcode, T, kImmediate>(a, a);
-    }
-  }
-
-  template <Opcode kOpcode, class T, int64_t, class A>
-  JAXFLASH_DEVICE Range<T> run(const Range<A>& a, const Range<A>& b) const {
-    if constexpr (form_of(kOpcode) == Form::kComparison) {
-      return bounds::compared(kOpcode, a, b);
-    } else {
-      return bounds::computed({kOpcode, {}, {0, &a != &b}}, a, b);
-    }
-  }
-
-  template <Opcode, class T, int64_t>
-  JAXFLASH_DEVICE Range<T> run(Range<int32_t> condition, Range<T> if_true,
-                               Range<T> if_false) const {
-    return bounds::selected(condition, if_true, if_false);
-  }
-
- private:
-  template <class Stored>
-  JAXFLASH_DEVICE static Range<Loaded<Stored>> scan(const Capture& capture,
-                                                    Range<int32_t> indices) {
-    using Found = Range<Loaded<Stored>>;
-    const int first = index_in(capture, indices.low);
-    const int last = index_in(capture, indices.high);
-    if (last - first >= 2 * kMaskBlock) return Found::any();
-    const auto at = [&](int index) {
-      const auto x = element_of<Stored>(capture, index);
-      return Found::between(x, x);
-    };
-    Found found = at(last);
-#pragma unroll 4
-    for (int index = first; index < last; ++index) found = found.hull(at(index));
-    return found;
-  }
-};
+using MaskBounds = RangeMachine<2 * kMaskBlock>;
 
 // One strip of one head, as far as the other masks leave it visible.
 template <class Machine>
@@ -149,10 +86,9 @@ class StripClassifier {
 
   JAXFLASH_DEVICE int bound(Interval queries, Interval keys) const {
     if (keys.empty()) return kSomeHidden;
-    const int32_t low = moved_position(first_position_, queries.begin);
-    const int32_t high = moved_position(first_position_, queries.end - 1);
-    const auto positions = low <= high ? Range<int32_t>{low, high} : Range<int32_t>::any();
-    Machine machine{mask_.mod, {b_, head_, positions, {keys.begin, keys.end - 1}}};
+    Machine machine{mask_.mod, ranges_of({b_, head_, moved_position(first_position_, queries.begin),
+                                          keys.begin},
+                                         queries.end - queries.begin, keys.end - keys.begin)};
     run_mask_program(machine);
     if (!machine.result.contains(0)) return kSomeVisible;
     return machine.result.is_single() ? kSomeHidden : kUndecided;

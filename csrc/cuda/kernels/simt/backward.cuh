@@ -98,12 +98,26 @@ JAXFLASH_DEVICE Real differentiate(BackwardStorage<Real>& shared, const Backward
       const Real probability = std::exp(x[e] - offset - remainder);
       p[e] = is_hidden ? 0 : probability;
       dx[e] = is_hidden ? 0 : probability * (dp[e] - delta);
-      if constexpr (kHasScoreMod) {
-        dx[e] = differentiate_score_mod(attention.score, row.indices(row.token(start, e)),
-                                        mod_scores[e], dx[e], sums);
-      }
       slopes[e] = is_hidden ? 0 : slopes[e];
-      if (kRows == Side::kQueries && !is_hidden) scale_sum += dx[e] * slopes[e] * dots[e];
+    }
+    if constexpr (kHasScoreMod) {
+      struct Pair {
+        int token;
+        Real score;
+      };
+      const auto each = [&](auto visit) {
+#pragma unroll
+        for (int e = 0; e < kBatch; ++e) visit(dx[e], Pair{row.token(start, e), mod_scores[e]});
+      };
+      update_few<JAXFLASH_SCORE_COST, Real, Pair>(each, [&](Real cotangent, Pair pair) {
+        return differentiate_score_mod(attention.score, row.indices(pair.token), pair.score,
+                                       cotangent, sums);
+      });
+    }
+#pragma unroll
+    for (int e = 0; e < kBatch; ++e) {
+      if (kRows == Side::kQueries && x[e] != -Real{INFINITY})
+        scale_sum += dx[e] * slopes[e] * dots[e];
     }
     if (attention.dropout.seeds) {
 #pragma unroll

@@ -168,17 +168,22 @@ class Row {
     JAXFLASH_DEVICE void apply_score_mod() const
       requires kHasScoreMod
     {
-      each([&](Real& score, int e) {
-        mod_scores[e] = score;
-        score = score_mod(row.attention_.score, row.indices(row.token(start, e)), score);
-      });
+      each([&](Real score, int e) { mod_scores[e] = score; });
+      update_few<JAXFLASH_SCORE_COST, Real, int>(
+          [&](auto visit) { each(visit); },
+          [&](Real score, int e) {
+            return score_mod(row.attention_.score, row.indices(row.token(start, e)), score);
+          });
     }
 
     JAXFLASH_DEVICE void keep_by_mask_mod()
       requires kHasMaskMod
     {
       if (!row.is_partial_) return;
-      keep([&](int column) { return mask_mod(row.attention_.mask, row.indices(column)); });
+#pragma unroll(kUnrollsMask ? kBatch : 1)
+      for (int e = 0; e < kBatch; ++e) {
+        if (!mask_mod(row.attention_.mask, row.indices(row.token(start, e)))) visible &= ~(1u << e);
+      }
     }
 
     JAXFLASH_DEVICE void keep_by_segments(auto keeps) {

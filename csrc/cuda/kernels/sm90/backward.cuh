@@ -410,7 +410,7 @@ __global__ void __launch_bounds__(WarpRoles<Backward<Config>::kGroups>::kThreads
       dependency, [&] { Kernel::schedule(parameters, shared); },
       [&] { Kernel::load(parameters, shared); },
       [&](int group) { Kernel::store_dq(parameters, shared, group); },
-      [&](int warp) { Kernel::consume(parameters, shared, warp); });
+      [&](int warp) JAXFLASH_INLINED { Kernel::consume(parameters, shared, warp); });
 }
 
 }  // namespace jaxflash::cuda::sm90

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(WarpRoles<Forward<Config>::kGroups>::kThreads,
       [&](int index) {
         if (index == 0) Producers::load_values(parameters, shared);
       },
-      [&](int warp) { ForwardConsumer<Config>(parameters, shared, warp).run(); });
+      [&](int warp) JAXFLASH_INLINED { ForwardConsumer<Config>(parameters, shared, warp).run(); });
 }
 
 }  // namespace jaxflash::cuda::sm90

@@ -1,7 +1,7 @@
 // Users' functions, applied to a fragment.
 #pragma once
 
-#include "cuda/kernels/common/mods.cuh"
+#include "cuda/kernels/common/mod_ranges.cuh"
 #include "cuda/kernels/tile/fragment.cuh"
 
 namespace jaxflash::cuda {
@@ -31,35 +31,67 @@ class FragmentIndices {
 };
 
 // Sets each element of `values` to `update(value, other, half, slot)`, where `other` is that of
-// `others`. A loop cannot index registers, so each pass takes the first four and moves the rest up.
+// `others`. A loop cannot index registers, so each pass takes the first few and moves the rest up.
 // That costs nothing once it is unrolled.
-template <int kColumns, class Update>
-JAXFLASH_DEVICE void update_for_score_mod(Fragment<kColumns>& values, Fragment<kColumns> others,
-                                          Update update) {
-  constexpr int kRest = Fragment<kColumns>::kRegisters - 4;
-#pragma unroll(kUnrollsScore ? kColumns / 8 : 1)
-  for (int pass = 0; pass < kColumns / 8; ++pass) {
-    float four[4];
+template <int kCost, int kColumns, class Update>
+JAXFLASH_DEVICE void update_each(Fragment<kColumns>& values, Fragment<kColumns> others,
+                                 Update update) {
+  constexpr int kCount = Fragment<kColumns>::kRegisters;
+  constexpr int kTaken = kCost <= kLongestRepeated ? 4 : 1;
+#pragma unroll(kCost <= kLongestUnrolled ? kCount : 1)
+  for (int first = 0; first < kCount; first += kTaken) {
+    float updated[kTaken];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      four[i] = update(values.registers[i], others.registers[i], i / 2, 2 * pass + i % 2);
-#pragma unroll
-    for (int i = 0; i < kRest; ++i) {
-      values.registers[i] = values.registers[i + 4];
-      others.registers[i] = others.registers[i + 4];
+    for (int i = 0; i < kTaken; ++i) {
+      const int index = first + i;
+      updated[i] = update(values.registers[i], others.registers[i], index / 2 % 2,
+                          index / 4 * 2 + index % 2);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values.registers[kRest + i] = four[i];
+    for (int i = 0; i < kCount - kTaken; ++i) {
+      values.registers[i] = values.registers[i + kTaken];
+      others.registers[i] = others.registers[i + kTaken];
+    }
+#pragma unroll
+    for (int i = 0; i < kTaken; ++i) values.registers[kCount - kTaken + i] = updated[i];
   }
+}
+
+// Likewise with `update(value, other, indices, run)`, for a score function. A table of clipped
+// distances has one index in most tiles, which then need none of the arithmetic that leads to it.
+template <Side kSide, int kColumns, class Update>
+JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& coord,
+                                  Fragment<kColumns>& values, const Fragment<kColumns>& others,
+                                  Update update) {
+  const FragmentIndices<kSide> indices(attention.mask, coord);
+  const auto with = [&](auto run) {
+    return [&, run](float value, float other, int half, int slot) {
+      return update(value, other, indices.at(half, slot), run);
+    };
+  };
+  if constexpr (JAXFLASH_UNIFORM_COST > 0) {
+    constexpr bool kOwnsQueries = kSide == Side::kQueries;
+    const ModIndices<> corner{
+        coord.b, coord.head,
+        attention.mask.position(coord.b, kOwnsQueries ? coord.row : coord.column),
+        kOwnsQueries ? coord.column : coord.row};
+    RangeMachine<1> machine{attention.score.mod,
+                            ranges_of(corner, kOwnsQueries ? kWarpRows : kColumns,
+                                      kOwnsQueries ? kColumns : kWarpRows)};
+    run_score_program(machine);
+    if (__all_sync(kAllLanes, machine.is_uniform))
+      return update_each<JAXFLASH_UNIFORM_COST>(values, others, with(UniformTile{corner}));
+  }
+  update_each<JAXFLASH_SCORE_COST>(values, others, with(AnyTile{}));
 }
 
 template <Side kSide, int kColumns>
 JAXFLASH_DEVICE void apply_score_mod(const Attention& attention, const TileCoord& coord,
                                      Fragment<kColumns>& scores) {
-  const FragmentIndices<kSide> indices(attention.mask, coord);
-  update_for_score_mod(scores, scores, [&](float x, float, int half, int slot) {
-    return score_mod(attention.score, indices.at(half, slot), x);
-  });
+  update_pairs<kSide>(attention, coord, scores, scores,
+                      [&](float x, float, auto indices, auto run) {
+                        return score_mod(attention.score, indices, x, run);
+                      });
 }
 
 // Turns the logits' cotangents into those of the function's `scores`.
@@ -67,12 +99,12 @@ template <Side kSide, int kColumns>
 JAXFLASH_DEVICE void differentiate_score_mod(const BackwardCall& call, const TileCoord& coord,
                                              const Fragment<kColumns>& scores,
                                              Fragment<kColumns>& cotangents) {
-  const FragmentIndices<kSide> indices(call.attention.mask, coord);
   GradientRuns<float> sums{call.adds_to_captures};
-  update_for_score_mod(cotangents, scores, [&](float cotangent, float x, int half, int slot) {
-    return differentiate_score_mod(call.attention.score, indices.at(half, slot), x, cotangent,
-                                   sums);
-  });
+  update_pairs<kSide>(call.attention, coord, cotangents, scores,
+                      [&](float cotangent, float x, auto indices, auto run) {
+                        return differentiate_score_mod(call.attention.score, indices, x, cotangent,
+                                                       sums, run);
+                      });
   sums.finish();
 }
 
