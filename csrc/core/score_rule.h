@@ -206,7 +206,7 @@ class ScoreRule {
 
     if constexpr (requires { pairs.apply_score_mod(); }) {
       if (pairs.has_score_mod()) {
-        if (factor != 1) apply_factor();
+        if (kDefers || factor != 1) apply_factor();
         pairs.apply_score_mod();
       }
     }

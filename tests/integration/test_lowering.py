@@ -190,12 +190,12 @@ def test_padding_and_sums_around_the_cuda_call_give_right_values(monkeypatch):
     """The CPU's kernels stand in for the GPU's. Repeating the keys gives their gradient G heads."""
     run, call = calls.run, calls._call
 
-    def on_cpu(target, buffers, results, attributes):
+    def on_cpu(target, buffers, results, *others):
         assert buffers["query"].shape[-1] == 16 and buffers["value"].shape[-1] == 24
         if "key_gradient" in results:
             buffers = buffers | {name: jnp.repeat(buffers[name], 3, 2) for name in ("key", "value")}
         results = {name: array for name, array in results.items() if name != "workspace"}
-        return call(target, buffers, results, attributes)
+        return call(target, buffers, results, *others)
 
     monkeypatch.setattr(calls, "run", lambda kind, _, *rest: run(kind, "cuda", *rest))
     monkeypatch.setattr(calls, "_call", on_cpu)

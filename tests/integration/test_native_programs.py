@@ -1,6 +1,5 @@
 """The XLA handlers check a program, so that a bad one is an error and never a stray access."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -80,6 +79,6 @@ def test_valid_programs():
 
 
 @pytest.mark.gpu
-def test_cuda_takes_no_program():
-    with pytest.raises(jax.errors.JaxRuntimeError, match="take no mask_program or score_program"):
-        call("cuda", "forward", **mask(*CAUSAL))
+def test_cuda_needs_room_for_programs():
+    changes = mask(*CAUSAL) | dict(results=dict(workspace=([2048], np.uint8)))
+    assert_refused("the workspace has 2048 bytes", "cuda", "forward", **changes)

@@ -101,7 +101,7 @@ def test_a_long_function_under_a_cap_with_a_bias(backend, dtype):
 
 @pytest.mark.backends("sm90", "sm80")
 def test_buckets_that_most_tiles_share(backend):
-    """A tile far from the diagonal has one bucket. Those nearer have several, and a long way to them."""
+    """A tile far from the diagonal has one bucket. Nearer ones run the long function."""
     arrays, table = tokens(BF16, 1, 400), normal(6, (51, 2))
 
     def bucket(i, j):

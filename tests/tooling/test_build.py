@@ -261,8 +261,7 @@ def test_a_checkout_uses_the_installed_modules_or_says_how_to_build(tmp_path):
     for folder in (checkout, installed):
         (folder / "jaxflash").mkdir(parents=True)
         (folder / "jaxflash" / "__init__.py").touch()
-    (checkout / "jaxflash" / "_native").mkdir()
-    shutil.copy(loader.__file__, checkout / "jaxflash" / "_native")
+    shutil.copytree(Path(loader.__file__).parent, checkout / "jaxflash" / "_native")
     shutil.copy(loader._cpu().__file__, installed / "jaxflash")
     dependencies = os.pathsep.join(filter(None, sys.path))
     code = f"""

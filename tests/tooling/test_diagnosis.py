@@ -16,7 +16,7 @@ import pytest
 import jaxflash
 from jaxflash import __main__ as program
 from jaxflash._diagnosis import self_check
-from jaxflash._native import compiler, cuda_driver, loader, nvrtc
+from jaxflash._native import cuda_driver, loader, nvrtc
 from jaxflash._primitives import backends
 
 PACKAGE = Path(jaxflash.__file__).parent
@@ -48,9 +48,18 @@ def only_problem(result):
 @pytest.fixture
 def diagnose(monkeypatch, capsys):
     """Runs the program on a made-up machine with one real CPU. The GPUs pass any self-check."""
-    cpu, check = jax.devices("cpu")[0], self_check.run
+    cpu, check, find = jax.devices("cpu")[0], self_check.run, nvrtc.find
 
-    def run(*gpus, cuda=(13, 0), built=(90,), toolkit="13.0.88", seen=True, error=0, platforms=""):
+    def run(
+        *gpus,
+        cuda=(13, 0),
+        built=(90,),
+        toolkit="13.0.88",
+        seen=True,
+        error=0,
+        platforms="",
+        has_nvrtc=True,
+    ):
         devices = [
             SimpleNamespace(
                 platform="gpu",
@@ -72,6 +81,7 @@ def diagnose(monkeypatch, capsys):
         monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
         monkeypatch.setattr(loader, "cuda_architectures", lambda: built)
         monkeypatch.setattr(loader, "built_with", lambda: ("0.10.2", toolkit if built else None))
+        monkeypatch.setattr(nvrtc, "find", lambda _: find(13 if has_nvrtc else 0))
         monkeypatch.setattr(
             self_check, "run", lambda t, on, **_: check(t, on) if on is cpu else 0.0
         )
@@ -147,9 +157,8 @@ def test_a_driver_too_old(diagnose, cuda, toolkit, remedy):
     assert output.count("unusable") == output.count("self-check passed") == 2
 
 
-def test_a_gpu_with_no_nvrtc(diagnose, monkeypatch):
-    monkeypatch.setattr(compiler, "installed_nvrtc", lambda: nvrtc.find(0))
-    (problem,) = problems_in(diagnose(H100))
+def test_a_gpu_with_no_nvrtc(diagnose):
+    (problem,) = problems_in(diagnose(H100, has_nvrtc=False))
     assert "need NVRTC on a GPU" in problem and "pip install" in problem
 
 

@@ -261,7 +261,7 @@ Status paged(const PagedCall& given, const Mods& mods, Target target) {
   plan.split_queries = can_prefill ? decode::most_queries(attention, queue.device) : shape.queries;
   const bool prefills = shape.queries > plan.split_queries;
 
-  JAXFLASH_TRY(start_mods(mods, given.query_starts ? Strips::kRagged : Strips::kForward, attention,
+  JAXFLASH_TRY(start_mods(mods, given.query_starts ? Strips::kRagged : Strips::kPaged, attention,
                           call.workspace, queue, plan.mod_blocks));
   WorkspaceAllocator allocator(call.workspace);
   decode::Sequences sequences{given.query_starts};

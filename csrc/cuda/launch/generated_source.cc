@@ -17,7 +17,7 @@ constexpr const char* kTypes[] = {"int32_t", "int64_t", "float", "double"};
 
 Program program_of(const Specialization& call, Option option) {
   if (!(call.options & option)) return {};
-  return option == kMaskMod ? call.mods.mask : call.mods.score;
+  return option == kMaskMod ? call.mods->mask : call.mods->score;
 }
 
 // Roughly, in a GPU's instructions.
@@ -33,32 +33,46 @@ int cost_of(const Program& program, const Instruction& instruction) {
   return form == Form::kFloatUnary || form == Form::kFloatBinary ? kLibraryCall : 1;
 }
 
-// The loads and sums whose index depends on both the query and the key.
+// For each instruction, which of the query and the key it depends on. The score depends on both.
+constexpr int kByQuery = 1, kByKey = 2, kByPair = kByQuery | kByKey;
+
+std::vector<int> find_dependence(const Program& program) {
+  std::vector<int> found(program.size);
+  for (int index = 0; index < program.size; ++index) {
+    const Instruction& x = program[index];
+    if (x.form() == Form::kReal) found[index] = kByPair;
+    if (x.opcode == Opcode::kQuery) found[index] = kByQuery;
+    if (x.opcode == Opcode::kKey) found[index] = kByKey;
+    for (int place = 0; place < x.arity(); ++place) found[index] |= found[x.operand(place)];
+  }
+  return found;
+}
+
+// The loads and sums whose index depends on both.
 std::vector<bool> find_by_pair(const Program& program) {
-  constexpr int kQuery = 1, kKey = 2;
-  std::vector<int> reads(program.size);
+  const std::vector<int> dependence = find_dependence(program);
   std::vector<bool> by_pair(program.size);
   for (int index = 0; index < program.size; ++index) {
     const Instruction& x = program[index];
-    reads[index] = x.opcode == Opcode::kQuery ? kQuery : x.opcode == Opcode::kKey ? kKey : 0;
-    for (int place = 0; place < x.arity(); ++place) reads[index] |= reads[x.operand(place)];
     const bool has_index = x.form() == Form::kLoad || x.form() == Form::kAccumulate;
-    by_pair[index] = has_index && reads[x.operand(0)] == (kQuery | kKey);
+    by_pair[index] = has_index && dependence[x.operand(0)] == kByPair;
   }
   return by_pair;
 }
 
-// Without the instructions that only lead to the indices of `known` ones.
+// Of a pair, without the instructions that only lead to the indices of `known` ones. A thread's
+// pairs come in two rows, which share the terms of each column.
 int cost_of(const Program& program, const std::vector<bool>& known) {
+  const std::vector<int> dependence = find_dependence(program);
   std::vector<bool> is_needed(program.size);
-  int cost = 0;
+  int costs[kByPair + 1] = {};
   for (int index = program.size - 1; index >= 0; --index) {
     const Instruction& x = program[index];
     if (!is_needed[index] && x.form() != Form::kOutput && x.form() != Form::kAccumulate) continue;
-    cost += known[index] ? 1 : cost_of(program, x);
+    costs[dependence[index]] += known[index] ? 1 : cost_of(program, x);
     for (int place = known[index]; place < x.arity(); ++place) is_needed[x.operand(place)] = true;
   }
-  return cost;
+  return 1 + costs[kByPair] + larger(costs[kByQuery], costs[kByKey]) / 2;
 }
 
 // A program as a function of a machine: see cuda/kernels/common/mods.cuh.
@@ -78,7 +92,7 @@ struct PrintedProgram {
     text << "template <class Machine>\nJAXFLASH_DEVICE void run_"
          << (option == kScoreMod ? "score" : "mask") << "_program(Machine& machine) {\n";
     for (int index = 0; index < program.size; ++index)
-      print(index, program[index], by_pair[index], call.mods);
+      print(index, program[index], by_pair[index], *call.mods);
     text << "}\n";
   }
 
@@ -103,15 +117,15 @@ struct PrintedProgram {
 }  // namespace
 
 std::string Specialization::key() const {
-  std::string key = std::to_string(options);
+  std::string key = std::to_string(options) + (has_small_positions ? 's' : '-');
   for (const Program& program : {program_of(*this, kMaskMod), program_of(*this, kScoreMod)}) {
     key += ' ' + std::to_string(program.size) + ' ';
     key.append(reinterpret_cast<const char*>(program.instructions),
                program.size * sizeof(Instruction));
   }
-  for (int index = 0; index < mods.capture_count; ++index) {
-    key += mods.captures[index].has_bytes ? 'b' : 'w';
-    key += mods.captures[index].gradient ? 'g' : '-';
+  for (int index = 0; index < mods->capture_count; ++index) {
+    key += mods->captures[index].has_bytes ? 'b' : 'w';
+    key += mods->captures[index].gradient ? 'g' : '-';
   }
   return key;
 }
@@ -135,6 +149,7 @@ std::string generate_source(const KernelSource& kernel, const Specialization& ca
        << "#define JAXFLASH_MASK_COST " << mask.cost << "\n"
        << "#define JAXFLASH_SCORE_COST " << score.cost << "\n"
        << "#define JAXFLASH_UNIFORM_COST " << score.uniform_cost << "\n"
+       << "#define JAXFLASH_HAS_SMALL_POSITIONS " << call.has_small_positions << "\n"
        << "#define JAXFLASH_SUMS " << score.sums << "\n"
        << "#include \"cuda/kernels/common/nvrtc_prelude.cuh\"\n"
        << "#include \"" << kernel.header << "\"\n"

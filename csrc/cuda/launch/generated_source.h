@@ -11,8 +11,9 @@ namespace jaxflash::cuda {
 
 // What a kernel's code takes from a call.
 struct Specialization {
-  const Mods& mods;
-  unsigned options;  // see core/score_rule.h. A function that is not among them is left out.
+  const Mods* mods = nullptr;        // null if it has no functions
+  bool has_small_positions = false;  // all known to be from 0 to kMaxAxis
+  unsigned options = 0;  // see core/score_rule.h. A function that is not among them is left out.
 
   // Equal only if the sources are, and quicker to make.
   std::string key() const;

@@ -56,8 +56,11 @@ Status start_mods(const Mods& mods, Strips strips, Attention& attention, Workspa
   }
   JAXFLASH_TRY(allocator.check_size());
   workspace = allocator.take_rest();
-  queue.mods = &mods;
-  queue.options = options_of(attention);
+  const Mask& mask = attention.mask;
+  const bool are_small = strips != Strips::kPaged && strips != Strips::kRagged &&
+                         !mask.query_offsets && mask.query_offset >= 0 &&
+                         mask.query_offset <= kMaxAxis - shape.queries;
+  queue.specialization = {&mods, are_small, options_of(attention)};
   // No kernel starts before this one has ended, since their waits may not hold back
   // `read_constant`.
   return launch(queue, launchable<captures_kernel>, 1 + parameters.hull_count / kCapturesThreads,
@@ -82,7 +85,8 @@ Status classify_blocks(const Attention& attention, const Plan& plan, const Queue
   const int splits =
       static_cast<int>(clamped<int64_t>(wanted, 1, ceil_div(blocks.width, kWarpSize)));
   Queue for_mask = queue.followed();
-  for_mask.options = kMaskMod;  // One kernel then serves both passes, whatever else they have.
+  // One kernel then serves both passes, whatever else they have.
+  for_mask.specialization = {.mods = queue.specialization.mods, .options = kMaskMod};
   const Launchable<ClassifyParameters> kernel(
       source_of<char, MaskBounds>("cuda/kernels/prepass/mod_blocks.cuh", "classify_kernel"));
   return launch(for_mask, kernel, ceil_div<int64_t>(rows * splits, kClassifyWarps),

@@ -9,7 +9,7 @@
 namespace jaxflash::cuda {
 
 // How a call's queries are taken, which decides what it needs to know about a mask function.
-enum class Strips { kForward, kBackward, kRagged };
+enum class Strips { kForward, kBackward, kPaged, kRagged };
 
 // Takes room from the start of `workspace`, and has `attention` and `queue` use the functions. It
 // needs N above zero.

@@ -22,9 +22,8 @@ struct Queue {
   Device device;
   cudaStream_t stream = nullptr;
   Dependency dependency;
-  const Mods* mods = nullptr;  // the call's, if it has functions
-  unsigned options = 0;        // the call's, if it has functions
-  bool is_dry = false;         // whether to get the kernels ready, and enqueue nothing
+  Specialization specialization;
+  bool is_dry = false;  // whether to get the kernels ready, and enqueue nothing
 
   // For kernels after which the call launches another, if `more`.
   Queue followed(bool more = true) const {
@@ -68,9 +67,8 @@ class Launchable {
 
   Status find(const Queue& queue, const void*& function) const {
     function = function_;
-    if (!queue.mods || !source_.header) return {};
-    JAXFLASH_TRY(
-        find_compiled(source_, {*queue.mods, queue.options}, queue.device.architecture, function));
+    if (!queue.specialization.mods || !source_.header) return {};
+    JAXFLASH_TRY(find_compiled(source_, queue.specialization, queue.device.architecture, function));
     cudaFuncAttributes attributes;  // Asking for them loads the kernel on this device.
     return queue.is_dry ? check(cudaFuncGetAttributes(&attributes, function), "loading a kernel")
                         : Status{};

@@ -10,7 +10,7 @@ constexpr int kTailSections = 6;
 constexpr int kFewestTilesForTail = 16;  // Otherwise its items would be bound by memory.
 
 bool is_uneven(const Mask& mask) {
-  return mask.window_right < kOpenWindow || mask.windows || mask.array.data;
+  return mask.window_right < kOpenWindow || mask.windows || mask.array.data || mask.mod;
 }
 
 Status list_ragged_tiles(const Attention& attention, const Plan& plan, int tile_rows,

@@ -12,10 +12,11 @@
 
 // The generated source defines these, and the two functions below.
 #ifndef JAXFLASH_CALL_OPTIONS
-#define JAXFLASH_MASK_COST 0     // about how many instructions a pair takes
-#define JAXFLASH_SCORE_COST 0    // likewise
-#define JAXFLASH_UNIFORM_COST 0  // likewise for `UniformMachine`, or 0 if that gains nothing
-#define JAXFLASH_SUMS 0          // how many instructions add to a gradient
+#define JAXFLASH_MASK_COST 0            // about how many instructions a pair takes
+#define JAXFLASH_SCORE_COST 0           // likewise
+#define JAXFLASH_UNIFORM_COST 0         // likewise for `UniformMachine`, or 0 if that gains nothing
+#define JAXFLASH_HAS_SMALL_POSITIONS 0  // whether all are from 0 to kMaxAxis
+#define JAXFLASH_SUMS 0                 // how many instructions add to a gradient
 #endif
 
 namespace jaxflash::cuda {

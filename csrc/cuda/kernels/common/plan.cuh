@@ -162,13 +162,18 @@ struct Plan {
     const int shift = mod_blocks.shift, heads = mod_blocks.heads, width = mod_blocks.width;
     const int last_y = (smaller(queries.end, rows_of(mask, b).count) - 1) >> shift;
     const int last_x = smaller((keys.end - 1) >> shift, width - 1);
+    const uint8_t* plane =
+        mod_blocks.coverage + (int64_t{first_strip(b)} * heads + (heads > 1 ? head : 0)) * width;
+    const auto at = [&](int y, int x) {
+      return plane[int64_t{smaller(y, last_y)} * heads * width + smaller(x, last_x)];
+    };
     int found = 0;
     JAXFLASH_ROLLED
-    for (int y = queries.begin >> shift; y <= last_y; ++y) {
-      const uint8_t* strip = mod_blocks.coverage +
-                             (int64_t{first_strip(b) + y} * heads + (heads > 1 ? head : 0)) * width;
+    for (int y = queries.begin >> shift; y <= last_y; y += 2) {
       JAXFLASH_ROLLED
-      for (int x = keys.begin >> shift; x <= last_x; ++x) found |= strip[x];
+      for (int x = keys.begin >> shift; x <= last_x; x += 2) {  // Four loads wait together.
+        found |= at(y, x) | at(y, x + 1) | at(y + 1, x) | at(y + 1, x + 1);
+      }
     }
     return found;
   }

@@ -45,9 +45,26 @@ struct Schedule {
     return {tile.b, coord.head, tile.row, 0};
   }
 
-  // Counts from the end, so that the one section that may be short comes first.
+  // Under a mask function every head's first keys go first, since all queries often see those.
   template <Side kSide, int kRows>
   JAXFLASH_DEVICE TileCoord locate(int item) const {
+    if constexpr (kHasMaskMod && kSide == Side::kKeys) {
+      const int firsts = items / tiles;
+      if (item < firsts) return {item / heads, item % heads * query_heads, 0, 0};
+      Schedule rest = *this;
+      rest.items -= firsts;
+      --rest.tiles;
+      TileCoord coord = rest.locate_in_sections<kSide, kRows>(item - firsts);
+      coord.row += kRows;
+      return coord;
+    } else {
+      return locate_in_sections<kSide, kRows>(item);
+    }
+  }
+
+  // Counts from the end, so that the one section that may be short comes first.
+  template <Side kSide, int kRows>
+  JAXFLASH_DEVICE TileCoord locate_in_sections(int item) const {
     const unsigned reversed = items - 1 - item;
     const unsigned tail_tiles = reversed < tail_heads * tiles ? tiles / kTailShare : 0;
     const bool in_tail = reversed < tail_heads * tail_tiles;

@@ -122,21 +122,25 @@ struct Backward {
       const unsigned stage = step % kStages;
       Steps::prefetch_arrays(attention, next);
       const TileSource columns = source_of<opposite(kSide)>(attention, coord);
+      typename Table::Source statistics;
       if constexpr (kOwnsKeys) {
-        typename Table::Source statistics;
         statistics.load(parameters.call, parameters.delta, coord, coord.column + lane_index(),
                         kWarpSize);
-        const int large = statistics.settle(Table::kLargestExponent);
-        shared.column_pipeline.producer_acquire(step);
-        shared.statistics[stage].assign(statistics, large, parameters.scalars.scale);
-        if (statistics.has_large) shared.steps.add_flag(step, Step::kLarge);
-      } else {
-        shared.column_pipeline.producer_acquire(step);
       }
-      shared.column_pipeline.producer_commit(step, kColumnBytes, [&](uint64_t* barrier) {
+      shared.column_pipeline.producer_acquire(step);
+      // The copies start first: the statistics often come from memory, and take as long.
+      if (elected()) {
+        uint64_t* const barrier = shared.column_pipeline.barrier(step);
         shared.columns[stage].load(parameters.columns, columns, barrier);
         shared.column_values[stage].load(parameters.column_values, columns, barrier);
-      });
+      }
+      __syncwarp();
+      if constexpr (kOwnsKeys) {
+        const int large = statistics.settle(Table::kLargestExponent);
+        shared.statistics[stage].assign(statistics, large, parameters.scalars.scale);
+        if (statistics.has_large) shared.steps.add_flag(step, Step::kLarge);
+      }
+      shared.column_pipeline.producer_commit(step, kColumnBytes, [](uint64_t*) {});
       if (!(next.flags & Step::kFirst)) return;
       const TileSource rows = source_of<kSide>(attention, coord);
       shared.row_pipeline.producer_acquire(item);

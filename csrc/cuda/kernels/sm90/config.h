@@ -19,7 +19,8 @@ constexpr bool can_pair(HeadDims dims) { return dims.head <= 128; }
 // Whether one option alone has a kernel of its own. Longer products hide the general ones' work.
 constexpr bool has_own_kernel(Option option, Pass pass, HeadDims dims) {
   if (dims.head > 128) return false;
-  return pass == Pass::kForward || (pass == Pass::kKeysAndValues && option != kDropout);
+  return pass == Pass::kForward ||
+         (pass == Pass::kKeysAndValues && option != kDropout && option != kScoreMod);
 }
 
 struct Tiling {
@@ -69,6 +70,9 @@ struct Config {
   // Forward: whether the products are short enough that steps with no mask gain from a path of
   // their own.
   static constexpr bool kShortcuts = kHeadDims.head <= 128 && !kGeneral;
+  // Forward: whether an item's output leaves under the next one's second dot products. With no room
+  // for an epilogue buffer at 192, that gains 7%. Other widths gain nothing.
+  static constexpr bool kDefersOutput = kHeadDims.head == 192 && !kGeneral;
   // Backward: which of the queries' statistics enter the products. See column_statistics.cuh.
   static constexpr bool kFoldsDeltas = kPass == Pass::kKeysAndValues && !kGeneral;
   static constexpr bool kFoldsOffsets = kFoldsDeltas && kOptions != kSoftcap;

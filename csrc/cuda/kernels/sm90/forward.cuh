@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(WarpRoles<Forward<Config>::kGroups>::kThreads,
     shared.key_pipeline.initialize(Kernel::kWarps);
     shared.pipeline.initialize(Kernel::kWarps, 2);
   }
-  WarpRoles<Kernel::kGroups, Config::kGeneral>::run(
+  WarpRoles<Kernel::kGroups, Config::kGeneral || Config::kDefersOutput>::run(
       dependency, [&] { Producers::schedule(parameters, shared); },
       [&] { Producers::load_keys(parameters, shared); },
       [&](int index) {

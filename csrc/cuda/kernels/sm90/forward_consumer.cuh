@@ -19,6 +19,7 @@ class ForwardConsumer {
   using Element = typename Config::Element;
   using Values = typename Kernel::Values;
   using Scores = Fragment<Kernel::kColumns>;
+  using Softmax = OnlineSoftmax<Element, Kernel::kDrops>;
   static constexpr Side kSide = Kernel::kSide;
   static constexpr unsigned kOptions = Config::kOptions;
   static constexpr int kStages = Kernel::kStages;
@@ -32,7 +33,9 @@ class ForwardConsumer {
         warp_(warp),
         group_(warp / kGroupWarps),
         ping_pong_(group_, Config::kPingPong),
-        factor_(kOptions == kSoftcap ? parameters.scalars.softcap : parameters.scalars.scale) {
+        factor_(kOptions == kSoftcap    ? parameters.scalars.softcap
+                : kOptions == kScoreMod ? 1.0f
+                                        : parameters.scalars.scale) {
     clear(output_);
     clear(weights_);
   }
@@ -46,10 +49,11 @@ class ForwardConsumer {
       if (next_flags_ & Step::kStop) break;
       any_step(next_flags_);
     }
+    if (Config::kDefersOutput && is_output_due_) write_output(finished_, factor_, step_ - 2);
     shared_.pipeline.consumer_wait(step_);
     start_pv();
     finish_pv();
-    write_output(factor_);
+    write_output(softmax_, factor_, step_ - 1);
     Kernel::Epilogue::drain();
   }
 
@@ -60,7 +64,12 @@ class ForwardConsumer {
     const float previous_factor = factor_;
     Scores scores;
     if (first) shared_.query_pipelines[group_].consumer_wait(item_);
-    start_products(scores, [] {});
+    if constexpr (Config::kDefersOutput) {
+      start_products_around_output(scores);
+      is_output_due_ = first && step_ > 0;
+    } else {
+      start_products(scores, [] {});
+    }
 
     // None of this needs the scores.
     FragmentBits<Kernel::kColumns> visible;
@@ -78,11 +87,13 @@ class ForwardConsumer {
     if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
     if (!try_softmax(!first && softmax_.is_settled(), linear_exponents(scores, factor_))) {
       if (first) {
-        if (step_ > 0) write_output(previous_factor);
+        if (!Config::kDefersOutput && step_ > 0) write_output(softmax_, previous_factor, step_ - 1);
+        finished_ = softmax_;
         softmax_ = {};
       }
       rescaling_softmax(scores, first);
     }
+    if (!first) finished_ = {};  // which frees its registers
     accumulates_ = !first;
   }
 
@@ -142,12 +153,27 @@ class ForwardConsumer {
 
   // The warp would stall between the products anyway, so `meanwhile()` costs little.
   JAXFLASH_DEVICE void start_products(Scores& scores, auto meanwhile) {
-    shared_.pipeline.consumer_wait(step_);
-    ping_pong_.wait();
-    start_dot_products<Element>(scores, shared_.queries[group_], 0, shared_.keys[step_ % kStages]);
+    start_qk(scores);
     meanwhile();
     start_pv();
     ping_pong_.arrive();
+  }
+
+  // The next item's P V is the first to overwrite an output.
+  JAXFLASH_DEVICE void start_products_around_output(Scores& scores) {
+    start_qk(scores);
+    if (is_output_due_) {
+      ping_pong_.arrive();
+      write_output(finished_, factor_, step_ - 2);
+    }
+    start_pv();
+    if (!is_output_due_) ping_pong_.arrive();
+  }
+
+  JAXFLASH_DEVICE void start_qk(Scores& scores) {
+    shared_.pipeline.consumer_wait(step_);
+    ping_pong_.wait();
+    start_dot_products<Element>(scores, shared_.queries[group_], 0, shared_.keys[step_ % kStages]);
   }
 
   JAXFLASH_DEVICE void start_pv() {
@@ -201,18 +227,23 @@ class ForwardConsumer {
     return use([&](int half, int slot) { return dropout.keeps(half, slot); });
   }
 
-  // The epilogue of the item that ended with the step before.
-  JAXFLASH_DEVICE void write_output(float factor) {
+  // The epilogue of the item that ended with `step`.
+  JAXFLASH_DEVICE void write_output(const Softmax& softmax, float factor, unsigned step) {
     const ForwardCall& call = parameters_.call;
-    const TileCoord item = shared_.steps.coord_of(step_ - 1, warp_);
+    const TileCoord item = shared_.steps.coord_of(step, warp_);
     const StoredRows rows = parameters_.plan.rows_of(attention_.mask, item.b);
     const float gain =
         Kernel::kDrops || Config::kGeneral ? parameters_.scalars.gain_of(attention_, item) : 1.0f;
     float factors[2];
-    finish_rows(softmax_, call, rows, item, factor,
-                {gain * softmax_.unrounding(0, Values::of_weights(output_, 0)),
-                 gain * softmax_.unrounding(1, Values::of_weights(output_, 1))},
+    finish_rows(softmax, call, rows, item, factor,
+                {gain * softmax.unrounding(0, Values::of_weights(output_, 0)),
+                 gain * softmax.unrounding(1, Values::of_weights(output_, 1))},
                 factors);
+    if constexpr (Config::kDefersOutput) {  // In place, since the scores' registers are taken.
+      output_.each([&](float& x, int half, int) { x *= factors[half]; });
+      pin(output_);
+      factors[0] = factors[1] = 1;
+    }
     const Fragment<Kernel::kValueSize> sums = Values::of_values(output_);
     store_remainders<Element>(sums, factors, call.output_remainder, rows, item.head, item.row);
     auto& epilogue = shared_.epilogues[warp_];
@@ -235,9 +266,13 @@ class ForwardConsumer {
   // These describe the step before. Step 0 sums zero weights, and throws the result away.
   typename Values::Sums output_;
   PackedFragment<Element, Kernel::kColumns> weights_;
-  OnlineSoftmax<Element, Kernel::kDrops> softmax_;
+  Softmax softmax_;
   float factor_;  // that makes logits of the scores
   bool accumulates_ = false;
+
+  // With `kDefersOutput`, these describe the item before, until its output has left.
+  Softmax finished_;
+  bool is_output_due_ = false;
 
   // These hold for a whole item.
   LogitTerms terms_{};

@@ -39,7 +39,7 @@ struct Forward {
   using KeyTile = SharedTile<kColumns, Config::kHeadDims.head>;
   using Values = ValueStage<Element, kColumns, kValueSize, Config::kValuePanel>;
   using Steps = TileScheduler<kSide, kRows, kColumns, kDrops || kGeneral ? kWarpRows : 1, kGeneral,
-                              true, kStages + 2>;
+                              true, kStages + 2 + Config::kDefersOutput>;
   static constexpr int kBytesTaken =
       kGroups * QueryTile::kBytes + kStages * (KeyTile::kBytes + sizeof(Values));
   using Epilogue = EpilogueBufferIfRoom<WarpTile<kValueSize>::kBytes, kWarps, kBytesTaken>;

@@ -80,7 +80,7 @@ class Pipeline {
     __syncwarp();
   }
 
-  // For copies that other lanes start afterwards, whose bytes were counted.
+  // For copies that start before or after that, whose bytes it counts.
   JAXFLASH_DEVICE uint64_t* barrier(unsigned use) { return &full_[stage(use)]; }
 
   // The same with no copies.

@@ -15,6 +15,10 @@ class FragmentIndices {
     const int column = coord.column + lane_column();
     first_ = {coord.b, coord.head, mask.position(coord.b, kOwnsQueries ? row : column),
               kOwnsQueries ? column : row};
+    // These change no pair inside the problem. They tell the compiler that `//` and `%` need no
+    // sign.
+    first_.key &= kMaxAxis;
+    if (JAXFLASH_HAS_SMALL_POSITIONS) first_.position &= kMaxAxis;
   }
 
   JAXFLASH_DEVICE ModIndices<> at(int half, int slot) const {
@@ -59,7 +63,7 @@ JAXFLASH_DEVICE void update_each(Fragment<kColumns>& values, Fragment<kColumns> 
 
 // Likewise with `update(value, other, indices, run)`, for a score function. A table of clipped
 // distances has one index in most tiles, which then need none of the arithmetic that leads to it.
-template <Side kSide, int kColumns, class Update>
+template <Side kSide, class Bounder = RangeMachine<1>, int kColumns, class Update>
 JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& coord,
                                   Fragment<kColumns>& values, const Fragment<kColumns>& others,
                                   Update update) {
@@ -75,9 +79,8 @@ JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& c
         coord.b, coord.head,
         attention.mask.position(coord.b, kOwnsQueries ? coord.row : coord.column),
         kOwnsQueries ? coord.column : coord.row};
-    RangeMachine<1> machine{attention.score.mod,
-                            ranges_of(corner, kOwnsQueries ? kWarpRows : kColumns,
-                                      kOwnsQueries ? kColumns : kWarpRows)};
+    Bounder machine{attention.score.mod, ranges_of(corner, kOwnsQueries ? kWarpRows : kColumns,
+                                                   kOwnsQueries ? kColumns : kWarpRows)};
     run_score_program(machine);
     if (__all_sync(kAllLanes, machine.is_uniform))
       return update_each<JAXFLASH_UNIFORM_COST>(values, others, with(UniformTile{corner}));

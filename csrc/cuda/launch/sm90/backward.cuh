@@ -45,6 +45,12 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
   JAXFLASH_TRY(make_schedule(attention, rows.tokens.count, Kernel::kRows,
                              Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
                              queue.device, counter, parameters.schedule));
+  if (call.query_accumulator) {  // Its sums double what a head keeps in L2.
+    constexpr int kMostHeads = 12;
+    Schedule& schedule = parameters.schedule;
+    schedule.section_heads =
+        smaller(schedule.section_heads, round_up(kMostHeads, schedule.heads / shape.key_heads));
+  }
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/backward.cuh", "sm90::backward_kernel");
   return launch(queue, launchable<backward_kernel<Config>>.or_from(source),

@@ -27,6 +27,9 @@ Status with_config(unsigned options, Run run) {
   if constexpr (has_own_kernel(kDropout, kPass, kHeadDims)) {
     if (options == kDropout) return run(Config<Element, kHeadDims, kDropout, kPass>{});
   }
+  if constexpr (has_own_kernel(kScoreMod, kPass, kHeadDims)) {
+    if (options == kScoreMod) return run(Config<Element, kHeadDims, kScoreMod, kPass>{});
+  }
   return run(Config<Element, kHeadDims, kAnyOptions, kPass>{});
 }
 

@@ -36,8 +36,10 @@ Status launch_forward(const ForwardCall& call, const Prepass& prepass, const Que
                                 parameters.schedule));
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/forward.cuh", "sm90::forward_kernel");
-  return launch(queue, launchable<forward_kernel<Config>>.or_from(source),
-                persistent_blocks(parameters.schedule, queue.device),
+  Launchable<ForwardParameters> kernel(source);
+  if constexpr (Config::kOptions != kScoreMod)
+    kernel = launchable<forward_kernel<Config>>.or_from(source);
+  return launch(queue, kernel, persistent_blocks(parameters.schedule, queue.device),
                 WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters);
 }
 
