@@ -2,21 +2,12 @@
 #pragma once
 
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <type_traits>
 
 #include "core/program.h"
 
 namespace jaxflash {
-
-template <class To, class From>
-JAXFLASH_INLINE To bitcast(From x) {
-  static_assert(sizeof(To) == sizeof(From));
-  To result;
-  memcpy(&result, &x, sizeof x);
-  return result;
-}
 
 template <class T>
 JAXFLASH_INLINE T constant_of(const Instruction& instruction) {

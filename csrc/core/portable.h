@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 // The second is for code that only kernels call, whichever kind this compiler makes.
 #ifdef __CUDACC__
@@ -34,6 +35,14 @@ JAXFLASH_INLINE constexpr T larger(T a, T b) {
 template <class T>
 JAXFLASH_INLINE constexpr T clamped(T value, T low, T high) {
   return smaller(larger(value, low), high);
+}
+
+template <class To, class From>
+JAXFLASH_INLINE To bitcast(From x) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &x, sizeof x);
+  return result;
 }
 
 // For counts that are not negative. Does not overflow.

@@ -4,8 +4,6 @@
 // it is positive where the output was rounded towards zero.
 #pragma once
 
-#include <cstring>
-
 #include "core/portable.h"
 #include "core/tensor.h"
 
@@ -16,22 +14,15 @@ JAXFLASH_INLINE constexpr int remainder_shift(DType dtype) {
   return dtype == DType::kFloat16 ? 5 : 8;
 }
 
-template <class To, class From>
-JAXFLASH_INLINE To same_bits(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
 // Of `exact`, which was stored as `rounded`. It must still be clamped to the range of int8.
 JAXFLASH_INLINE int32_t unclamped_remainder(float exact, float rounded, int shift) {
-  const uint32_t difference = same_bits<uint32_t>(exact) - same_bits<uint32_t>(rounded);
+  const uint32_t difference = bitcast<uint32_t>(exact) - bitcast<uint32_t>(rounded);
   return static_cast<int32_t>(difference + (1u << (shift - 1))) >> shift;
 }
 
 JAXFLASH_INLINE float with_remainder(float rounded, int8_t remainder, int shift) {
-  return same_bits<float>(same_bits<uint32_t>(rounded) +
-                          static_cast<uint32_t>(remainder * (1 << shift)));
+  return bitcast<float>(bitcast<uint32_t>(rounded) +
+                        static_cast<uint32_t>(remainder * (1 << shift)));
 }
 
 }  // namespace jaxflash

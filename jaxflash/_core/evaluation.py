@@ -21,7 +21,6 @@ from jaxflash._core.varying import vary, varying_axes
 # Each must hold for a gradient to pass from the function to what it loads.
 Conditions = tuple[jax.Array, ...]
 
-_MESH_CASTS = ("pvary", "reshard", "mesh_cast", "sharding_constraint")
 # These only pick or move the elements of their first input.
 _MOVES = ("dynamic_slice", "gather", "slice", "squeeze", "reshape", "transpose", "broadcast_in_dim")
 
@@ -67,7 +66,7 @@ def _bind(conditions: Conditions, step: Step, inputs: Values) -> Values:
 
 def _dispatch(step: Step, inputs: Values, conditions: Conditions) -> Values:
     name = step.primitive.name
-    if name in _MESH_CASTS:
+    if name in steps.MESH_CASTS:
         return inputs
     if name in _CONTROL_FLOW:
         return _CONTROL_FLOW[name](step, inputs, conditions)

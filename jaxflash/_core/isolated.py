@@ -13,8 +13,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
 
+from jaxflash._core.mod import apart
 from jaxflash._core.operands import Shaped
 
 Function = Callable[..., Sequence[jax.Array]]
@@ -44,7 +44,7 @@ def _lower(
 ) -> Sequence[ir.Value]:
     types = cast(Sequence[ShapedArray], context.avals_in)
     is_wide = has_x64 or any(array.dtype == np.float64 for array in types)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(is_wide):
+    with apart(is_wide):
         context = context.replace(
             avals_in=list(map(_plain, types)),
             avals_out=list(map(_plain, context.avals_out)),

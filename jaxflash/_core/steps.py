@@ -15,6 +15,7 @@ from jax.extend.source_info_util import SourceInfo, summarize
 
 Values = Sequence[Any]  # arrays, and NumPy's for constants
 
+MESH_CASTS = ("pvary", "reshard", "mesh_cast", "sharding_constraint")
 # The parameters that hold the bodies of each kind of control flow.
 CONTROL_FLOW = {"cond": ("branches",), "while": ("cond_jaxpr", "body_jaxpr"), "scan": ("jaxpr",)}
 

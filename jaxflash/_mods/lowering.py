@@ -33,7 +33,6 @@ from jaxflash._mods.scalars import UnsupportedError
 from jaxflash._mods.tape import Cotangents, Scalar
 
 _IDENTITIES = ("copy", "name", "stage", "optimization_barrier", "device_put")
-_MESH_CASTS = ("pvary", "reshard", "mesh_cast", "sharding_constraint")
 # JAX traces these as one step, and writes them out only later. Their derivative is that of what it
 # then writes, which is not so for every operation of this kind.
 _COMPOUNDS = ("SearchSorted", "Einsum", "CheckpointName", "RematTraced", "Scan3")
@@ -170,7 +169,7 @@ class _Lowering:
             return elementwise.REDUCTIONS[name](combine, *inputs, **params)
         if name in arrays.MOVES:
             return arrays.MOVES[name](*inputs, **params)
-        if name in _IDENTITIES or name in _MESH_CASTS:
+        if name in _IDENTITIES or name in steps.MESH_CASTS:
             return inputs
         match name:
             case "select_n":

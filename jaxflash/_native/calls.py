@@ -70,7 +70,7 @@ def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
         arrays = arrays | {name: arrays[name].astype(jnp.bfloat16) for name in _TOKENS}  # exactly
     arrays, mods = programs.split(arrays, batch_shape("query", arrays["query"]), options)
     buffers, attributes = _flatten(platform, arrays, options)
-    if platform == "cuda" and not options.has_mods and packed.takes(buffers, results):
+    if platform == "cuda" and packed.takes(buffers, results):
         flat = packed.run(functools.partial(_paged, platform, options), buffers)
     else:
         buffers = packed.without_starts(buffers)
@@ -101,12 +101,12 @@ def _paged(platform: str, options: Options, buffers: Arrays) -> Arrays:
 
 def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
     """Gradients that are sums come in the real type."""
-    can_fuse = {*_FUSED_GRADIENTS, *filter(is_captured, results)}
-    if platform == "cuda" and options.deterministic:  # The kernels would sum these with atomics.
-        can_fuse -= {
-            *filter(is_captured, results),
-            *["bias_gradient"] * _has_broadcast_bias(arrays),
-        }
+    can_fuse = set(_FUSED_GRADIENTS)
+    # A GPU sums a captured array's gradient with atomics, and a broadcast bias's too.
+    if platform != "cuda" or not options.deterministic:
+        can_fuse.update(filter(is_captured, results))
+    elif _has_broadcast_bias(arrays):
+        can_fuse.remove("bias_gradient")
     gradients: Arrays = {}
     if unfused := tuple(name for name in results if name not in (*can_fuse, "sinks_gradient")):
         gradients |= blockwise.backward(arrays, unfused, options)

@@ -64,7 +64,7 @@ def _for_masks(buffers: Arrays) -> int:
         size += 17 * batch * (queries + buffers["key"].shape[1]) + 16 * batch
     if "mask" in buffers:
         *planes, rows, columns = buffers["mask"].shape
-        size += math.prod(planes) * ceiling(rows, 64) * ceiling(columns, 64)
+        size += math.prod(planes) * ceiling(rows, _MASK_BLOCK) * ceiling(columns, _MASK_BLOCK)
     return size
 
 

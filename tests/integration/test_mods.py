@@ -11,7 +11,6 @@ import jaxflash
 from tests.support import mods, paging
 from tests.support.cases import (
     BF16,
-    DROPOUT_KEY,
     F32,
     F64,
     FP8,
@@ -41,14 +40,7 @@ OPTIONS = {
         sinks=normal(9, 4),
     ),
     "arrays": dict(
-        query_offset=7,
-        bias=normal(8, (4, 1, 160)),
-        mask=coin(9, (140, 160), 0.8),
-        query_seq_lengths=int32(140, 100),
-        key_value_seq_lengths=int32(90, 160),
-        segment_ids=(runs((70, 70), (10, 130)), runs((50, 110), (80, 80))),
-        dropout_rate=0.2,
-        dropout_key=DROPOUT_KEY,
+        mods.ARRAY_OPTIONS,
         deterministic_backward=True,
     ),
     "an offset alone": dict(query_offset=int32(4, 9)),

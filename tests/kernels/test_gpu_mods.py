@@ -12,7 +12,6 @@ from jaxflash import patterns
 from tests.support import mods, paging
 from tests.support.cases import (
     BF16,
-    DROPOUT_KEY,
     F16,
     F32,
     F64,
@@ -68,18 +67,11 @@ def test_other_types_and_widths(backend, dtype, size):
 @on_each_family
 def test_with_every_other_option(backend, dtype):
     options = dict(
+        mods.ARRAY_OPTIONS,
         local_window_size=(90, 20),
-        query_offset=7,
         softcap=2.0,
         alibi_slopes=normal(8, 4, deviation=0.1),
         sinks=normal(9, 4),
-        bias=normal(8, (4, 1, 160)),
-        mask=coin(9, (140, 160), 0.8),
-        query_seq_lengths=int32(140, 100),
-        key_value_seq_lengths=int32(90, 160),
-        segment_ids=(runs((70, 70), (10, 130)), runs((50, 110), (80, 80))),
-        dropout_rate=0.2,
-        dropout_key=DROPOUT_KEY,
     )
     check(backend, *tokens(dtype, 2, 140, 160, 4, 2), *captured(2, 4, 160), **options)
 

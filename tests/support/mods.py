@@ -7,10 +7,31 @@ from jax.sharding import NamedSharding
 
 import jaxflash
 from tests.support import paging, reference
-from tests.support.cases import TOKENS, assert_all_close, coin, cotangents, expect, normal
+from tests.support.cases import (
+    DROPOUT_KEY,
+    TOKENS,
+    assert_all_close,
+    coin,
+    cotangents,
+    expect,
+    int32,
+    normal,
+    runs,
+)
 from tests.support.comparison import Expected
 
 REACH = 5
+# For 2 entries of 140 queries on 160 keys, in 4 heads.
+ARRAY_OPTIONS = dict(
+    query_offset=7,
+    bias=normal(8, (4, 1, 160)),
+    mask=coin(9, (140, 160), 0.8),
+    query_seq_lengths=int32(140, 100),
+    key_value_seq_lengths=int32(90, 160),
+    segment_ids=(runs((70, 70), (10, 130)), runs((50, 110), (80, 80))),
+    dropout_rate=0.2,
+    dropout_key=DROPOUT_KEY,
+)
 
 
 def grid(batch, heads, queries, keys, offset=0):
