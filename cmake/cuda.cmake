@@ -51,15 +51,26 @@ if(failed)
   message(FATAL_ERROR "${complaint}")
 endif()
 
-# Machine code for each. The newest also keeps its PTX, which the driver compiles for later chips.
-function(jaxflash_cuda_targets result)
-  set(targets ${ARGN})
-  list(POP_BACK targets newest)
-  list(TRANSFORM targets APPEND "-real")
-  set(${result} ${targets} ${newest} PARENT_SCOPE)
+# Sets `result` to nvcc's flags for these architectures, which are in rising order.
+#
+# The sources change only at 8.9, 9.0 and 10.0, so the architectures between two of those have the
+# same PTX, and the first one's is assembled for the others too. The newest PTX is kept, and the
+# driver compiles it for later chips.
+function(jaxflash_cuda_flags result)
+  set(ptx 0)
+  set(flags "")
+  foreach(architecture IN LISTS ARGN)
+    foreach(change IN ITEMS 80 89 90 100)
+      if(ptx LESS change AND change LESS_EQUAL architecture)
+        set(ptx ${architecture})
+      endif()
+    endforeach()
+    list(APPEND flags "--generate-code=arch=compute_${ptx},code=sm_${architecture}")
+  endforeach()
+  set(${result} ${flags} "--generate-code=arch=compute_${ptx},code=compute_${ptx}" PARENT_SCOPE)
 endfunction()
 
-jaxflash_cuda_targets(CMAKE_CUDA_ARCHITECTURES ${JAXFLASH_ARCHITECTURES})
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake cannot give two architectures one PTX.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

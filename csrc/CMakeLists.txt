@@ -59,10 +59,12 @@ install(DIRECTORY cuda/kernels DESTINATION jaxflash/include/cuda)
 # Where nvcc leaves its PTX for the emulator.
 set(JAXFLASH_PTX_FOLDER "${PROJECT_BINARY_DIR}/ptx")
 
-function(jaxflash_add_cuda_library name)
+# `flags` choose the architectures, and the sources follow.
+function(jaxflash_add_cuda_library name flags)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;${flags}>")
   target_link_libraries(_cuda PRIVATE ${name})
   set(JAXFLASH_CUDA_LIBRARIES ${JAXFLASH_CUDA_LIBRARIES} ${name} PARENT_SCOPE)
   if(JAXFLASH_EMULATOR)
@@ -72,25 +74,31 @@ function(jaxflash_add_cuda_library name)
   endif()
 endfunction()
 
-jaxflash_add_cuda_library(cuda_simt cuda/launch/simt.cu)
+jaxflash_cuda_flags(flags ${JAXFLASH_ARCHITECTURES})
+jaxflash_add_cuda_library(cuda_simt "${flags}" cuda/launch/simt.cu)
 
-file(GLOB sources CONFIGURE_DEPENDS cuda/launch/*.cc cuda/launch/*.cu cuda/launch/sm80/*/*.cu)
-list(FILTER sources EXCLUDE REGEX "/simt\\.cu$")
-jaxflash_add_cuda_library(cuda_common ${sources})
-target_compile_definitions(cuda_common PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
-if(80 IN_LIST JAXFLASH_ARCHITECTURES)
+# nvcc takes longer over the headers than over these files' kernels, so they are compiled as one.
+file(GLOB small CONFIGURE_DEPENDS cuda/launch/*.cu)
+list(FILTER small EXCLUDE REGEX "/(decode|simt)\\.cu$")
+list(TRANSFORM small REPLACE "(.+)" "#include \"\\1\"\n")
+string(JOIN "" includes ${small})
+file(CONFIGURE OUTPUT small_kernels.cu CONTENT "@includes@" @ONLY)
+
+set(distinct ${JAXFLASH_ARCHITECTURES})
+if(80 IN_LIST distinct)
   # Code for 8.6 gains only the doubled rate of float32, which matters to the FMA kernels alone.
-  set(distinct ${JAXFLASH_ARCHITECTURES})
   list(REMOVE_ITEM distinct 86)
-  jaxflash_cuda_targets(targets ${distinct})
-  set_target_properties(cuda_common PROPERTIES CUDA_ARCHITECTURES "${targets}")
 endif()
+jaxflash_cuda_flags(flags ${distinct})
+file(GLOB sources CONFIGURE_DEPENDS cuda/launch/*.cc cuda/launch/sm80/*/*.cu)
+jaxflash_add_cuda_library(cuda_common "${flags}"
+  ${sources} cuda/launch/decode.cu "${CMAKE_CURRENT_BINARY_DIR}/small_kernels.cu")
+target_compile_definitions(cuda_common PRIVATE JAXFLASH_CUDA_ARCHS="${architectures}")
 
 if(90 IN_LIST JAXFLASH_ARCHITECTURES)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/launch/sm90/*.cu)
-  jaxflash_add_cuda_library(cuda_sm90 ${sources})
   # These need the features of 90a, which no other chip has.
-  set_target_properties(cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  jaxflash_add_cuda_library(cuda_sm90 --generate-code=arch=compute_90a,code=sm_90a ${sources})
   target_compile_definitions(cuda_common PRIVATE JAXFLASH_HAS_SM90)
 endif()
 
