@@ -12,7 +12,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
     os.environ["JAX_PLATFORMS"] += ",cpu"
 
+import ctypes
 import functools
+import gc
+import platform
 import re
 from pathlib import Path
 
@@ -20,7 +23,7 @@ import jax
 import pytest
 
 from jaxflash._native import cuda_driver, gpus
-from tests.support import emulation
+from tests.support import emulation, thinning
 from tests.support.cases import ON_GPU
 
 os.environ.setdefault("JAXFLASH_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
@@ -34,6 +37,17 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 COMPILES_QUICKLY = cuda_driver.find() is None
 if COMPILES_QUICKLY:
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter")
+
+# The reference's arrays would otherwise be mapped, cleared and unmapped again for each operation.
+if platform.libc_ver()[0] == "glibc":
+    M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+    for setting, size in {
+        M_TRIM_THRESHOLD: 2**30,
+        M_TOP_PAD: 2**26,
+        M_MMAP_THRESHOLD: 2**25,
+    }.items():
+        ctypes.CDLL(None).mallopt(setting, size)
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, which mostly stay in JAX's caches.
 
 BACKENDS = ("cpu", "sm90", "sm80", "xla")
 EMULATED_ARCHITECTURE = pytest.StashKey()
@@ -52,7 +66,12 @@ def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
+def needs_gpu(item):
+    return backend_of(item) in ON_GPU or item.get_closest_marker("gpu")
+
+
 def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="thin no test's CPU cases")
     parser.addoption("--emulator", help="the library that scripts/emulate builds")
 
 
@@ -68,8 +87,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", limit.args if limit else BACKENDS)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector):
+    """Sees all the cases of one test, whichever of them are selected later."""
+    items = yield
+    if isinstance(items, list) and not collector.config.option.exhaustive:
+        for item in thinning.spare_cases([item for item in items if not needs_gpu(item)]):
+            item.add_marker(pytest.mark.skip(reason="runs with --exhaustive"))
+    return items
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` deselects
 def pytest_collection_modifyitems(items):
+    # Workers share out the last tests, so those should be short and have no costly fixtures.
+    items.sort(key=lambda item: item.path.parent.name != "tooling")
     for item in items:
         if backend_of(item) in ON_GPU:
             item.add_marker(pytest.mark.gpu)

@@ -44,6 +44,7 @@ def traced(*sides):
     return tuple(None if side is None else np.array(side) for side in sides)
 
 
+@pytest.mark.usual("right", on="xla")
 @pytest.mark.numerics
 @on_each_kernel
 @pytest.mark.parametrize(
@@ -72,6 +73,7 @@ def test_negative_traced_window_gives_nan_in_decoding(backend, dtype):
         assert_all_nan(paging.run(backend, paging.problem(dtype, (70, 3000), queries), **window))
 
 
+@pytest.mark.numerics
 def test_negative_traced_window_gives_nan_in_fp8(backend):
     call = partial(jaxflash.dot_product_attention, implementation=backend, return_residual=True)
     output, lse = jax.jit(call)(*tokens(FP8), local_window_size=-1)
@@ -140,6 +142,7 @@ def test_wide_segment_ids_stay_distinct(kind, form):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.numerics
 @on_each_kernel
 def test_wide_segment_ids_when_traced(backend, dtype):
     small, wide = wide_ids("uint32")
@@ -163,6 +166,7 @@ def test_the_two_sides_ids_may_differ_in_dtype(of_queries, of_keys):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("axis_types", ["auto", "explicit"])
 @pytest.mark.parametrize("specs", [(P("x"), P("x")), (P("x", "y"), P()), (P(), P("x", "y"))])
 def test_wide_segment_ids_on_a_mesh(axis_types, specs):
@@ -184,6 +188,8 @@ def test_wide_segment_ids_with_symbolic_sizes():
     np.testing.assert_allclose(actual, function(SMALL[0], small), rtol=0, atol=1e-6)
 
 
+@pytest.mark.numerics
+@pytest.mark.usual("uint32", "uint64")
 @pytest.mark.parametrize(
     "kind, wrap, zigzag",
     [("uint32", "shard_map", False), ("int64", "shard_map", True), ("uint64", "vmap", False)],
@@ -198,6 +204,7 @@ def test_the_rings_devices_agree_on_wide_segment_ids(kind, wrap, zigzag):
     assert_all_close(actual, expect(*SMALL, segment_ids=small))
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize(
     "falling, rising",

@@ -61,6 +61,7 @@ def in_memory(kind, device, array):
     return jax.device_put(array, make_single_device_sharding(device, memory_kind=kind))
 
 
+@pytest.mark.covering
 @on_each_device
 @each_dtype
 @pytest.mark.parametrize("page_size", [1, 4])
@@ -105,6 +106,12 @@ def test_copy_blocks(where, dtype):
     assert_same(given, before)
 
 
+@pytest.mark.usual(
+    "device-device-bfloat16",
+    "device-pinned_host-float8_e4m3fn",
+    "pinned_host-device-bfloat16",
+    "pinned_host-pinned_host-float8_e4m3fn",
+)
 @on_each_device
 @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
 @pytest.mark.parametrize("source_memory", ["device", "pinned_host"])
@@ -119,6 +126,7 @@ def test_swap_blocks(where, device, dtype, source_memory, destination_memory):
     assert_same(jaxflash.swap_blocks(*given, int32(-1), int32(0)), target)
 
 
+@pytest.mark.covering
 @on_each_device
 @pytest.mark.parametrize("dtype", [BF16, F32, FP8], ids=str)
 @pytest.mark.parametrize("direction", ["out", "in"])
@@ -177,6 +185,7 @@ def assert_in_place(compiled, pair, shards=1):
     )
 
 
+@pytest.mark.covering
 @on_each_device
 @each_dtype
 @pytest.mark.parametrize("steps", [1, 3], ids=["once", "loop"])
@@ -227,6 +236,7 @@ def compile_sharded(kind, dtype, devices=None):
     return compiled
 
 
+@pytest.mark.covering
 @each_mesh
 @each_dtype
 def test_a_cache_sharded_over_heads_is_never_copied(kind, dtype):
@@ -258,6 +268,7 @@ for kind in ("auto", "explicit", "manual"):
     assert run_on_eight_devices("cuda", code).split() == ["True"] * 6
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("count", [8, 1024])
 @pytest.mark.parametrize("spec", [BY_HEADS, P("x"), P()], ids=["heads", "pages", "replicated"])
@@ -272,6 +283,7 @@ def test_tokens_sharded_unlike_the_cache(kind, count, spec, dtype):
     assert_same(jaxflash.copy_blocks(*pair, *given[3:]), [moved(x, x) for x in expected])
 
 
+@pytest.mark.covering
 @each_mesh
 @each_scatter
 def test_a_sharded_cache_goes_to_the_host_and_back(kind, dtype):
@@ -286,6 +298,7 @@ def test_a_sharded_cache_goes_to_the_host_and_back(kind, dtype):
     assert_same(swap(host, local), moved(moved(cache, np.zeros_like(cache)), cache))
 
 
+@pytest.mark.covering
 @each_scatter
 @pytest.mark.parametrize("kind", [None, "auto", "explicit", ("explicit", "auto")], ids=str)
 def test_vmap_over_layers(kind, dtype):
@@ -324,6 +337,7 @@ def test_a_gpu_takes_the_scatter_of_xla(dtype):
     assert "custom_call" not in lowered_text(update, *arguments(dtype))
 
 
+@pytest.mark.covering
 @each_scatter
 @pytest.mark.parametrize("platforms", [["cpu"], ["cuda", "cpu"]], ids="+".join)
 def test_export_with_any_number_of_tokens(platforms, dtype):

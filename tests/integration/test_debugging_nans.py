@@ -63,6 +63,7 @@ def test_nan_in_the_forward_pass(backend, mode):
             function(*HUGE)
 
 
+@pytest.mark.usual("eager", on="xla")
 @each_mode
 @on_portable_backends
 def test_nan_in_the_backward_pass(backend, mode):
@@ -70,6 +71,7 @@ def test_nan_in_the_backward_pass(backend, mode):
         mode(pulled_back(attention(backend)))(HUGE[2], *ARRAYS[:2], HUGE[2])
 
 
+@pytest.mark.numerics
 @on_portable_backends
 def test_an_infinite_output(backend):
     """Dropout's factor takes it beyond float16."""
@@ -79,6 +81,7 @@ def test_an_infinite_output(backend):
         function(query, key, np.full_like(value, 65504))
 
 
+@pytest.mark.usual("disable_jit", on="xla")
 @each_mode
 @on_portable_backends
 def test_an_empty_row_is_no_fault(backend, mode):
@@ -99,6 +102,7 @@ def test_an_empty_rows_lse_is_an_infinity_like_any_other(backend, mode):
         mode(attention(backend, return_residual=True, **EMPTY_ROWS))(*ARRAYS)
 
 
+@pytest.mark.usual("jit", on="xla")
 @each_mode
 @on_portable_backends
 def test_paged_attention(backend, mode):

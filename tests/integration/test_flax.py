@@ -145,6 +145,8 @@ def probabilities(query, **settings):
     return np.moveaxis(np.asarray(output), -2, -3).reshape(-1, 32, 32)
 
 
+@pytest.mark.numerics
+@pytest.mark.covering
 @pytest.mark.parametrize("batch", [(), (2,), (2, 2, 2)], ids=str)
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_dropout_is_shared_as_asked(batch, is_shared):
@@ -154,6 +156,7 @@ def test_dropout_is_shared_as_asked(batch, is_shared):
     assert np.mean(planes == 0) == pytest.approx(0.25, abs=0.06)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("is_shared", [True, False])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_sharding_leaves_dropout_alone(axis_type, is_shared):

@@ -70,6 +70,7 @@ def test_new_tables_and_lengths_never_recompile(queries, caplog):
             assert ("Compiling jit(_paged_attention)" in caplog.text) == (by == 0)
 
 
+@pytest.mark.usual("while", on="xla")
 @pytest.mark.parametrize("loop", ["scan", "while"])
 def test_decoding_in_a_loop_equals_causal_attention_and_copies_no_cache(backend, loop):
     dtype = F32 if backend in ("cpu", "xla") else BF16
@@ -98,6 +99,9 @@ def test_decoding_in_a_loop_equals_causal_attention_and_copies_no_cache(backend,
     assert_all_close({"output": compiled(cache, cache, 6)[2]}, expected)
 
 
+@pytest.mark.usual(
+    "block_tables context_lengths-ragged", "key_cache value_cache descale-dense", on="xla"
+)
 @off_the_gpu
 @each_form
 @pytest.mark.parametrize(
@@ -124,6 +128,7 @@ def test_vmap_never_repeats_a_cache():
     assert native.operands["key_cache"] == f"{len(call['key_cache'])}x4x4x16xf32"
 
 
+@pytest.mark.usual("ragged", on="xla")
 @off_the_gpu
 @each_form
 def test_export_with_symbolic_sizes(backend, queries):
@@ -172,6 +177,7 @@ def assert_stays_put(compiled, cache, local_heads):
         assert shapes.count((len(cache), 4, local_heads, 16)) == 2
 
 
+@pytest.mark.usual("auto-ragged", "manual-dense", on="xla")
 @off_the_gpu
 @each_form
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
@@ -225,6 +231,7 @@ def compile_for_eight(devices):
         print(collectives(compiled.as_text()))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_heads_split_compiles_for_eight_devices(platform):
     code = f"import {__name__} as t\nt.compile_for_eight(devices)"
@@ -351,6 +358,7 @@ def test_fp8_under_vmap(backend):
         assert_fp8_right(jax.tree.map(lambda x, index=index: x[index], found))
 
 
+@pytest.mark.covering
 @each_mesh
 @pytest.mark.parametrize(("key_heads", "key"), [(4, P("x", None, "y")), (2, P("x")), (1, P("x"))])
 def test_fp8_on_a_mesh(kind, key_heads, key):

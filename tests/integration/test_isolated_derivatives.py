@@ -61,6 +61,7 @@ def assert_isolated(attention, dtype, layout):
                 assert np.isnan(shown[ids == 1]).all()
 
 
+@pytest.mark.usual("cpu-float32", "xla-bfloat16")
 @pytest.mark.parametrize(
     ("backend", "dtype", "layout"),
     [
@@ -76,6 +77,7 @@ def test_both_modes(backend, dtype, layout):
     assert_isolated(attention, dtype, layout)
 
 
+@pytest.mark.usual("scattered")
 @pytest.mark.parametrize(
     ("dtype", "layout", "options"),
     [

@@ -31,6 +31,7 @@ def sides(dtype=F32, shape=(2, 6, 4, 5)):
     return [normal(seed, shape[: len(shape) - seed % 2], dtype) for seed in range(4)]
 
 
+@pytest.mark.numerics
 def test_two_halves_give_the_whole(backend):
     """Early queries see nothing of the second half, and the first three see nothing at all."""
     query, key, value = tokens(BF16 if backend in ON_GPU else F32, queries=40)

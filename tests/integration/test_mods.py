@@ -47,6 +47,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.usual("positions", on="xla")
 @pytest.mark.parametrize(
     ("name", "implementation"),
     [*((name, None) for name in OPTIONS), ("positions", "xla"), ("arrays", "xla")],
@@ -140,6 +141,7 @@ def test_a_bounded_function_leaves_hidden_what_a_bias_hides():
     assert_all_close(actual, expect(*arrays, mask=mask, softcap=1.0))
 
 
+@pytest.mark.usual("gather", on="xla")
 @each_route
 @pytest.mark.parametrize("form", ["index", "gather"])
 def test_an_index_out_of_range_is_clamped(form, implementation):
@@ -253,6 +255,7 @@ def test_varlen_counts_within_each_sequence(is_causal, implementation):
     assert_all_close(actual, expected)
 
 
+@pytest.mark.usual("ragged", on="xla")
 @each_route
 @pytest.mark.parametrize("queries", [2, (1, 40, 3)], ids=["dense", "ragged"])
 def test_paged_counts_within_each_context(queries, implementation):

@@ -50,6 +50,7 @@ def test_vmap_keeps_the_callers_indices(mapped):
         assert_all_close({name: x[index] for name, x in actual.items()}, expected_of(*example))
 
 
+@pytest.mark.numerics
 def test_check_grads_through_captured_arrays(x64):
     """A hidden pair has NaN for its value and its slopes."""
     query, key, value = tokens(F64, 1, 6, size=2)
@@ -271,6 +272,7 @@ def rough(query, key, value, table, keeps, **options):
     )
 
 
+@pytest.mark.usual("explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_any_function_on_a_mesh(x64, kind):
     mesh = make_mesh(kind, x=2)

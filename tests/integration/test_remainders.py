@@ -48,6 +48,8 @@ def test_only_a_derivative_asks_for_them(function, dtype, expected, platform):
             assert types["output_remainder"] == types["output"].replace("bf16", "i8")
 
 
+@pytest.mark.numerics
+@pytest.mark.covering(on="xla")
 @on_16_bits
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (2, 2500)], ids=["many", "split"])
 def test_they_complete_the_results_and_change_no_bit(backend, dtype, queries, keys):
@@ -86,6 +88,7 @@ def test_restoring_never_does_harm(dtype):
     np.testing.assert_array_equal(round_trip(special), special)
 
 
+@pytest.mark.usual("options2", on="xla")
 @pytest.mark.optimized
 @pytest.mark.parametrize("size", [1e2, 3e3, 1e5, 1e8])
 @pytest.mark.parametrize(
@@ -145,6 +148,7 @@ def relative_error(found, exact):
     return np.linalg.norm(found.astype(np.float64) - exact) / np.linalg.norm(exact)
 
 
+@pytest.mark.usual("plain JAX", "vmap", "explicit mesh", "ring")
 @pytest.mark.numerics
 @each_route
 def test_a_common_offset_costs_no_accuracy(route):
@@ -166,6 +170,8 @@ def test_a_common_offset_costs_no_accuracy(route):
     assert relative_error(tangent, np.asarray(jax.jvp(dense, *wide)[1])) < 0.004
 
 
+@pytest.mark.numerics
+@pytest.mark.usual("plain JAX", "checkpoint in a scan", "auto mesh", "checkpointed zigzag")
 @each_route
 def test_huge_equal_logits_keep_their_count(route):
     query, key, value = (np.zeros((2, 16, 2, 4), F32) for _ in TOKENS)

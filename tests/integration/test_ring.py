@@ -35,6 +35,13 @@ OPTIONS = {
 }
 
 
+@pytest.mark.usual(
+    "full-in order",
+    "window within a slice-in order",
+    "window both ways-in order",
+    "packed-in order",
+    "everything-zigzag",
+)
 @pytest.mark.numerics
 @pytest.mark.parametrize("zigzag", [False, True], ids=["in order", "zigzag"])
 @pytest.mark.parametrize("name", OPTIONS)
@@ -42,6 +49,7 @@ def test_options(name, zigzag):
     check_ring(whole(with_shard_map(), zigzag=zigzag), *small(F32), **OPTIONS[name])
 
 
+@pytest.mark.usual("bfloat16", "float64")
 @pytest.mark.numerics
 @pytest.mark.parametrize("dtype", [BF16, F16, F64], ids=str)
 def test_dtypes(dtype):
@@ -58,6 +66,7 @@ def test_plain_jax_steps():
     check_ring(whole(with_shard_map(), implementation="xla"), *small(F32), **EVERYTHING)
 
 
+@pytest.mark.usual("88-24-False")
 @pytest.mark.numerics
 @pytest.mark.parametrize(("queries", "keys", "zigzag"), [(32, 80, True), (88, 24, False)])
 def test_unequal_lengths_and_scattered_ids(queries, keys, zigzag):
@@ -67,12 +76,14 @@ def test_unequal_lengths_and_scattered_ids(queries, keys, zigzag):
     check_ring(ring, *arrays, local_window_size=(20, 5), segment_ids=ids)
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
 def test_empty_arrays(empty):
     arrays = small(F32, **{"keys": LENGTH, empty: 0})
     check_ring(whole(with_leading_axis(jax.vmap, 4)), *arrays, is_causal=True)
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize("wrt", [("query",), ("value",)], ids="".join)
 def test_some_gradients(wrt):
     check_ring(whole(with_shard_map()), *small(F32), wrt=wrt, local_window_size=20)

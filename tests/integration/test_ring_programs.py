@@ -107,6 +107,7 @@ def test_keys_travel_no_further_than_the_window(window, hops):
     assert sends + repeats == hops
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize(
     ("options", "ids", "expected"),
     [

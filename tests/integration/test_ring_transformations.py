@@ -1,6 +1,6 @@
 """ring_attention under JAX's transformations gives what dot_product_attention does under them."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,21 @@ plain = partial(jaxflash.dot_product_attention, implementation="xla", **OPTIONS)
 ring = partial(jaxflash.ring_attention, axis_name="ring", **OPTIONS)
 
 
+@cache
+def plain_step():
+    return jax.jit(training_step(plain))(*ARRAYS)
+
+
 def assert_same(actual, expected):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=0, atol=1e-12), actual, expected)
 
 
-def test_second_derivatives_in_both_modes():
+@pytest.mark.numerics
+@pytest.mark.usual("rev")
+@pytest.mark.parametrize("modes", [("rev",), ("fwd", "rev")], ids="+".join)
+def test_second_derivatives(modes):
     function = whole(with_shard_map(ring_mesh(2)), return_residual=True, **OPTIONS)
-    check_grads(jax.jit(function), ARRAYS, order=2)
+    check_grads(jax.jit(function), ARRAYS, order=2, modes=modes)
 
 
 def scanned(attention):
@@ -80,6 +88,13 @@ INSIDE = {
 }
 
 
+@pytest.mark.usual(
+    "grad of vmap",
+    "vmap of grad",
+    "checkpoint with the policy, in scan",
+    "linearize",
+    "the log-sum-exp alone",
+)
 @pytest.mark.parametrize("name", INSIDE)
 def test_inside_shard_map(name):
     transform = INSIDE[name]
@@ -88,7 +103,7 @@ def test_inside_shard_map(name):
 
 def test_grad_inside_pmap():
     wrap = with_leading_axis(partial(jax.pmap, devices=jax.devices("cpu")[:3]), 3)
-    assert_same(wrap(training_step(ring))(*ARRAYS), jax.jit(training_step(plain))(*ARRAYS))
+    assert_same(wrap(training_step(ring))(*ARRAYS), plain_step())
 
 
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
@@ -124,11 +139,11 @@ def test_slices_that_are_all_the_same_array(binder):
 
 
 def test_without_jit():
-    assert_same(training_step(sharded(ring))(*ARRAYS), jax.jit(training_step(plain))(*ARRAYS))
+    assert_same(training_step(sharded(ring))(*ARRAYS), plain_step())
 
 
 def test_export():
     step = jax.jit(training_step(sharded(ring)))
     arrays = jax.device_put(ARRAYS, jax.NamedSharding(ring_mesh(3), jax.P(None, "ring")))
     exported = jax.export.export(step, platforms=["cpu"])(*arrays)
-    assert_same(exported.call(*arrays), jax.jit(training_step(plain))(*ARRAYS))
+    assert_same(exported.call(*arrays), plain_step())

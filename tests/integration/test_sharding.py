@@ -140,6 +140,7 @@ def test_shard_map(check_vma, name):
     run_split(mesh, SPLITS[name], mapped(mesh, SPLITS[name], check_vma))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_split_compiles_for_eight_devices(platform):
     code = f"import {__name__} as t\nt.compile_every_split(devices)"
@@ -269,6 +270,7 @@ def test_program_with_two_meshes():
     assert_causal_results(results, arrays)
 
 
+@pytest.mark.usual("cpu-auto-queries", "cpu-explicit-heads", "xla-auto-queries")
 @pytest.mark.parametrize(
     ("backend", "kind", "split", "window_is_traced"),
     [
@@ -322,6 +324,7 @@ def test_every_option_under_sharding(backend, kind, split, window_is_traced):
     assert_all_close(jax.device_get(step(*placed)), expected)
 
 
+@pytest.mark.usual("explicit", on="xla")
 @pytest.mark.backends("cpu", "xla")
 @pytest.mark.parametrize("kind", MESH_KINDS)
 def test_options_add_no_collective(backend, kind):
@@ -418,6 +421,7 @@ def test_second_order_under_sharding(x64):
             np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-11, err_msg=kind)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("spec", [P(None, "y"), P("y")], ids=["heads", "tokens"])
 @pytest.mark.parametrize("kind", MESH_KINDS)
 def test_varlen_under_sharding(kind, spec):

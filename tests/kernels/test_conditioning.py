@@ -50,12 +50,14 @@ def check_kind(backend, dtype, kind, queries=512, keys=512, sizes=(64, 64), **op
     return check_as_unfused(backend, query, key, value, **options)
 
 
+@pytest.mark.usual("bfloat16", on="xla")
 @on_each_narrow_kernel
 def test_keys_and_values_with_a_common_offset(backend, dtype):
     errors = check_kind(backend, dtype, "offsets")
     assert errors["query"] <= 0.032 * eps(dtype) / eps(BF16)
 
 
+@pytest.mark.usual("bfloat16", on="xla")
 @on_each_narrow_kernel
 @pytest.mark.parametrize("place", ["first", "middle", "last"])
 def test_one_key_leads(backend, dtype, place):
@@ -63,11 +65,13 @@ def test_one_key_leads(backend, dtype, place):
     assert max(errors["query"], errors["key"]) <= 0.005 * eps(dtype) / eps(BF16)
 
 
+@pytest.mark.usual("bfloat16", on="xla")
 @on_each_narrow_kernel
 def test_two_keys_share_the_lead(backend, dtype):
     check_kind(backend, dtype, "tied")
 
 
+@pytest.mark.usual("cpu", "first-softcap")
 @pytest.mark.parametrize("name", ["dropout", "softcap"])
 @pytest.mark.parametrize("kind", ["offsets", "first"])
 @pytest.mark.backends("cpu", "xla")
@@ -118,6 +122,7 @@ def test_few_queries_on_many_keys(backend, dtype, kind):
     check_as_unfused(backend, query, key, value)
 
 
+@pytest.mark.usual("float16", on="xla")
 @on_each_narrow_kernel
 def test_a_far_lead_leaves_only_the_saved_outputs_error(backend, dtype):
     """The gradients vanish, but for `delta`, whose terms have eight more bits than the dtype."""
@@ -164,6 +169,7 @@ def assert_no_weight_is_lost(output, query, key, value, but=0):
     np.testing.assert_allclose(output[:, :, 0].astype(F64), exact, rtol=eps(BF16) + but / MANY_KEYS)
 
 
+@pytest.mark.usual("few", on="xla")
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("backend", "dtype", "size"),
@@ -181,6 +187,7 @@ def test_small_weights_do_not_flush_to_zero(backend, dtype, size, queries):
     assert_no_weight_is_lost(output, *inputs, but=160 if (backend, dtype) == ("sm90", FP8) else 0)
 
 
+@pytest.mark.usual("decode", on="xla")
 @pytest.mark.heavy
 @pytest.mark.parametrize("queries", [130, 1], ids=["prefill", "decode"])
 def test_small_weights_on_an_fp8_cache_do_not_flush_to_zero(backend, queries):

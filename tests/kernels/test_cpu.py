@@ -40,6 +40,7 @@ def check_options(name, query, key, value):
     check("cpu", query, key, value, wrt=gradients_of(options), **options)
 
 
+@pytest.mark.usual("bfloat16", "float32")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_option_at_once(instruction_set, dtype):
     inputs = tokens(dtype, queries=171, keys=203, heads=4, key_heads=2, size=37, value_size=70)
@@ -73,6 +74,7 @@ def test_single_options(instruction_set, name):
     check_options(name, *tokens(F32, queries=145, keys=131, size=16))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "name",
     [
@@ -284,15 +286,14 @@ def test_calls_from_many_threads_and_devices_share_the_pool():
             np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("name", ["window", "segments", "lengths", "mask"])
-def test_hidden_tiles_cost_little(name):
+def test_hidden_tiles_cost_little():
     length = 4096
-    options = {
+    masks = {
         "window": dict(local_window_size=32),
         "segments": dict(segment_ids=np.arange(length, dtype=np.int32)[None] // 64),
         "lengths": dict(key_value_seq_lengths=np.array([64], np.int32)),
         "mask": dict(mask=np.arange(length) < 64),
-    }[name]
+    }
     inputs = jax.device_put(tokens(F32, batch=1, queries=length, heads=1))
 
     def seconds(**options):
@@ -306,7 +307,8 @@ def test_hidden_tiles_cost_little(name):
             times.append(time.process_time() - start)
         return min(times)
 
-    assert seconds(**options) < seconds() / 3
+    limit = seconds() / 3
+    assert [name for name, options in masks.items() if seconds(**options) >= limit] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -28,6 +28,7 @@ from tests.support.options import options_for
 on_each_range = on([*KERNELS, ("cpu", F16), ("sm90", F16), ("sm80", F16), ("cpu", BF16)])
 
 
+@pytest.mark.usual("bias", "softcap", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize(
     ("name", "filling"),
@@ -96,6 +97,13 @@ def test_large_scores(backend, dtype, trend):
     check(backend, query, key, value, is_causal=True, query_offset=460, wide_softmax=True)
 
 
+@pytest.mark.usual(
+    "full-7-cpu-float16",
+    "full-3-cpu-bfloat16",
+    "softcap_wide-7-cpu-float32",
+    "alibi_offsets-3-cpu-float16",
+    "alibi_offsets-7-xla",
+)
 @on_each_range
 @pytest.mark.parametrize("rise", [3, 7])
 @pytest.mark.parametrize("name", ["full", "softcap_wide", "alibi_offsets"])
@@ -120,6 +128,7 @@ def leaping(dtype, queries, **sizes):
     return query, key, value
 
 
+@pytest.mark.usual("few", on="xla")
 @on_each_range
 @pytest.mark.parametrize("queries", [140, 3], ids=["many", "few"])
 def test_scores_that_leap(backend, dtype, queries):
@@ -163,6 +172,7 @@ def test_a_lone_key_has_all_the_weight(backend, dtype, deviation):
     np.testing.assert_array_equal(actual["value"], cotangent)
 
 
+@pytest.mark.usual("softcap", on="xla")
 @on_each_range
 @pytest.mark.parametrize("name", ["causal", "scale", "alibi", "softcap"])
 def test_vast_scores(backend, dtype, name):
@@ -189,6 +199,7 @@ def test_vast_score_picks_its_key(backend, dtype):
     np.testing.assert_array_equal(actual["value"][:, ::4], cotangents(query, value)[0])
 
 
+@pytest.mark.usual("few", on="xla")
 @on_each_range
 @pytest.mark.parametrize("queries", [140, 3], ids=["many", "few"])
 def test_large_sinks(backend, dtype, queries):

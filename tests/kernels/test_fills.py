@@ -51,6 +51,7 @@ def test_each_value_gets_its_share(backend, dtype):
     np.testing.assert_allclose(actual["value"].astype(F32), 1, rtol=1e-6)
 
 
+@pytest.mark.usual("many_queries-xla-bfloat16", "few_queries-xla-float64", on="xla")
 @on_each_dtype
 @each_shape
 def test_filled_rows(backend, dtype, queries, keys):
@@ -60,6 +61,7 @@ def test_filled_rows(backend, dtype, queries, keys):
     check(backend, *inputs, wrt=gradients_of(options), wide_softmax=True, **options)
 
 
+@pytest.mark.usual("many_queries-cpu-float32", "few_queries-cpu-float16", "few_queries-xla")
 @on([*KERNELS, ("cpu", F16), ("sm90", F16), ("sm80", F16)])
 @each_shape
 def test_filled_rows_with_other_options(backend, dtype, queries, keys):

@@ -61,6 +61,7 @@ def options_in_bfloat16(name, query, key):
     return options_for(name, query.astype(BF16), key)
 
 
+@pytest.mark.usual("64-causal", on="xla")
 @pytest.mark.emulate
 @pytest.mark.sanitize
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
@@ -77,6 +78,7 @@ def test_other_widths(backend, sizes):
     check(backend, *inputs, is_causal=True)
 
 
+@pytest.mark.usual("decode-7-1", on="xla")
 @pytest.mark.parametrize(("heads", "key_heads"), [(3, 3), (8, 2), (7, 1)])
 @pytest.mark.parametrize(("queries", "keys"), [(130, 129), (2, 600)], ids=["prefill", "decode"])
 def test_groups(backend, heads, key_heads, queries, keys):
@@ -90,6 +92,7 @@ def test_interval(backend, name):
     check(backend, query, key, value, descale, **options_in_bfloat16(name, query, key))
 
 
+@pytest.mark.usual("all_intervals", "scale_per_entry", on="xla")
 @pytest.mark.parametrize(
     "name",
     [
@@ -102,6 +105,7 @@ def test_option(backend, name):
     check(backend, query, key, value, descale, **options_in_bfloat16(name, query, key))
 
 
+@pytest.mark.usual("64", on="xla")
 @pytest.mark.emulate
 @pytest.mark.sanitize
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -115,6 +119,7 @@ def test_padding_is_inert(backend, size):
     check(backend, query, key, value, descale, **lengths)
 
 
+@pytest.mark.usual("zero_and_negative", on="xla")
 @pytest.mark.parametrize(
     "descale",
     [
@@ -183,6 +188,7 @@ def test_each_block_takes_several_items(backend, size):
     assert again["output"].tobytes() == first["output"].tobytes()
 
 
+@pytest.mark.usual("offset")
 @pytest.mark.heavy
 @pytest.mark.hardware
 @pytest.mark.backends("cpu", "sm90", "sm80")

@@ -126,6 +126,7 @@ def check_documents(
     assert_all_close(clean, expected)  # which demands exact zeros for padding
 
 
+@pytest.mark.usual("short", on="xla")
 @on_each_backward_pass
 @pytest.mark.parametrize(
     ("layout", "is_causal"), [("short", False), ("long", True), ("scattered", False)]
@@ -135,6 +136,7 @@ def test_documents(backend, dtype, is_deterministic, layout, is_causal):
     check_documents(backend, dtype, layout, **options)
 
 
+@pytest.mark.usual("scattered", on="xla")
 @on_each_backward_pass
 @pytest.mark.parametrize("layout", ["short", "scattered"])
 def test_negative_ids(backend, dtype, is_deterministic, layout):
@@ -142,6 +144,7 @@ def test_negative_ids(backend, dtype, is_deterministic, layout):
     check_documents(backend, dtype, layout, is_padding=True, **options)
 
 
+@pytest.mark.usual("document-cpu", "padding-cpu-float32", "document-xla")
 @on([*KERNELS, ("cpu", BF16)])
 @pytest.mark.parametrize("is_padding", [False, True], ids=["document", "padding"])
 def test_gradients_of_the_options(backend, dtype, is_padding):
@@ -230,6 +233,7 @@ def packed_call(backend, dtype, layout, size=32, is_causal=True, **options):
     return call, arrays, parts, {name: expected[name].map(lambda x: x[0]) for name in names}
 
 
+@pytest.mark.usual("prompt", on="xla")
 @on_each_backward_pass
 @pytest.mark.parametrize("layout", SEQUENCES)
 def test_sequences(backend, dtype, is_deterministic, layout):
@@ -246,11 +250,13 @@ def test_one_nan_sequence(backend, layout, size):
     assert_isolated(*packed_call(backend, BF16, layout, size), is_brief=True)
 
 
+@pytest.mark.usual("prompt", on="xla")
 @pytest.mark.parametrize(("layout", "size"), [("equal", 128), ("prompt", 64)])
 def test_fp8_sequences(backend, layout, size):
     assert_isolated(*packed_call(backend, FP8, layout, size))
 
 
+@pytest.mark.usual("short", on="xla")
 @pytest.mark.parametrize(
     ("layout", "size", "is_padding"),
     [
@@ -269,6 +275,7 @@ def test_fp8_documents(backend, layout, size, is_padding):
     assert_isolated(call, arrays, parts_of(spoiled, spoiled), is_padding=is_padding)
 
 
+@pytest.mark.usual("among_prompts", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize(
     ("queries", "is_fp8"),

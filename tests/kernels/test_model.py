@@ -45,6 +45,7 @@ def recorded():
     return [np.concatenate([layer[name] for layer in layers]) for name in TOKENS]
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.heavy
 @on([("cpu", BF16), ("xla", BF16), *((x, t) for x in ("sm90", "sm80") for t in (BF16, F16))])
 @pytest.mark.parametrize("index", range(len(TRAINED_LAYERS)), ids=map(str, TRAINED_LAYERS))
@@ -86,6 +87,7 @@ def with_plain_attention():
     return problem, loss_and_gradients(jax.nn.dot_product_attention, *problem)
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.heavy
 @pytest.mark.backends("cpu", "sm80", "xla")
 def test_a_left_padded_batch_trains_as_with_plain_attention(backend):

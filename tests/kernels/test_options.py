@@ -28,6 +28,19 @@ def problem(name, dtype):
     return (query, key, value), options_for(name, query, key)
 
 
+@pytest.mark.usual(
+    "extreme_offsets",
+    "window_vast",
+    "window_traced_extreme",
+    "lengths_clamped",
+    "segments_returning",
+    "mask_blocks",
+    "scale_traced_zero",
+    "bias_infinite",
+    "bias_masks_past_softcap",
+    "sinks_of_empty_rows",
+    on="xla",
+)
 @on_each_kernel
 @each_of(OPTIONS)
 def test_option(backend, dtype, name):
@@ -35,6 +48,7 @@ def test_option(backend, dtype, name):
     check(backend, *inputs, wrt=gradients_of(options), **options)
 
 
+@pytest.mark.usual("cpu-float16", "cpu-float64", "xla-bfloat16")
 @on_each_dtype
 def test_all_options_and_the_residual_gradient(backend, dtype):
     inputs, options = problem("everything", dtype)

@@ -32,12 +32,14 @@ MIXED = dict(contexts=(200, 9, 270, 0, 77, 17), queries=(1, 0, 150, 0, 3, 17), t
 each_form = pytest.mark.parametrize("form", [DECODE, PREFILL], ids=["decode", "prefill"])
 
 
+@pytest.mark.usual("1", "256", on="xla")
 @on_each_fast_kernel
 @pytest.mark.parametrize("page_size", [2**power for power in range(9)])
 def test_page_sizes(backend, dtype, page_size):
     check(backend, problem(dtype, **MIXED, page_size=page_size))
 
 
+@pytest.mark.usual("130", on="xla")
 @on_each_fast_kernel
 @pytest.mark.parametrize("queries", [1, 2, 5, 16, 17, 128, 130, 300])
 def test_query_counts(backend, dtype, queries):
@@ -45,6 +47,7 @@ def test_query_counts(backend, dtype, queries):
     check(backend, problem(dtype, contexts, queries, heads=2))
 
 
+@pytest.mark.usual("decode-14-2", on="xla")
 @on_each_fast_kernel
 @pytest.mark.parametrize(("heads", "key_heads"), [(3, 3), (8, 2), (14, 2), (32, 1)])
 @pytest.mark.parametrize("queries", [1, (3, 130, 1)], ids=["decode", "mixed"])
@@ -52,6 +55,7 @@ def test_groups(backend, dtype, heads, key_heads, queries):
     check(backend, problem(dtype, (150, 131, 65), queries, heads=heads, key_heads=key_heads))
 
 
+@pytest.mark.usual("fp8-xla-bfloat16", on="xla")
 @pytest.mark.emulate
 @on_each_dtype
 @each_cache
@@ -105,6 +109,7 @@ def settings(name, batch):
     }[name]
 
 
+@pytest.mark.usual("window_traced_zero", "sinks_vast", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize(
     "name",
@@ -118,6 +123,7 @@ def test_option(backend, dtype, name):
     check(backend, problem(dtype, **MIXED), **settings(name, 6))
 
 
+@pytest.mark.usual("fp8-prefill", on="xla")
 @pytest.mark.emulate
 @on_each_kernel
 @each_form
@@ -129,6 +135,7 @@ def test_options_together(backend, dtype, form, is_fp8):
     check(backend, problem(dtype, **form, is_fp8=is_fp8), **options)
 
 
+@pytest.mark.usual("scalars", on="xla")
 @pytest.mark.parametrize("descale", [None, (0.03, 2)], ids=["none", "scalars"])
 def test_forms_of_descale(backend, descale):
     call = problem(BF16, **DECODE, is_fp8=True)
@@ -149,6 +156,7 @@ def test_sequences_may_share_pages(backend, dtype):
     check(backend, call)
 
 
+@pytest.mark.usual("16-fp8", on="xla")
 @pytest.mark.sanitize
 @on_each_kernel
 @each_cache
@@ -162,6 +170,7 @@ def test_stale_slots_have_no_effect(backend, dtype, page_size, is_fp8):
     np.testing.assert_array_equal(stale["output"], run(backend, call)["output"])
 
 
+@pytest.mark.usual("16", on="xla")
 @pytest.mark.sanitize
 @on_each_kernel
 @pytest.mark.parametrize("page_size", [2, 16, 128])
@@ -174,6 +183,7 @@ def test_pages_out_of_range_are_invisible(backend, dtype, page_size):
     check(backend, call)
 
 
+@pytest.mark.usual("40-130", on="xla")
 @pytest.mark.sanitize
 @on_each_kernel
 @pytest.mark.parametrize("queries", [2, 130])
@@ -215,6 +225,7 @@ def test_empty_axes(backend, name):
     check(backend, call, sinks=np.arange(4, dtype=F32))
 
 
+@pytest.mark.covering
 @pytest.mark.heavy
 @on_native_kernels
 @each_cache
@@ -225,6 +236,7 @@ def test_one_long_context(backend, dtype, queries, is_fp8):
     assert run(backend, call)["output"].tobytes() == first["output"].tobytes()
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.heavy
 @on_each_fast_kernel
 @pytest.mark.parametrize("window", [None, 3000])

@@ -32,16 +32,18 @@ from tests.support.cases import (
 from tests.support.comparison import assert_close
 
 EXAMPLES = {"cpu": 25, "sm90": 25, "sm80": 25, "xla": 6}  # Each one is a compilation.
+USUAL_EXAMPLES = EXAMPLES | {"cpu": 10, "xla": 3}  # without --exhaustive
 
 
 @pytest.fixture
 def explore(request, backend):
     """Runs a function of `draw` on examples that depend on the test's name alone."""
+    counts = EXAMPLES if request.config.option.exhaustive else USUAL_EXAMPLES
 
     def explore(function):
         @hypothesis.seed(zlib.crc32(request.node.name.encode()))
         @hypothesis.settings(
-            max_examples=EXAMPLES[backend],
+            max_examples=counts[backend],
             phases=[hypothesis.Phase.generate],
             deadline=None,
             database=None,

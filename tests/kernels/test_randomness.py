@@ -26,6 +26,7 @@ from tests.support.cases import (
 from tests.support.options import options_for
 
 
+@pytest.mark.usual("bias", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize("name", ["causal", "bias", "everything"])
 def test_deterministic_gradients_repeat_bit_for_bit(backend, dtype, name):
@@ -40,6 +41,7 @@ def test_deterministic_gradients_repeat_bit_for_bit(backend, dtype, name):
         assert [name for name, x in call().items() if x.tobytes() != first[name].tobytes()] == []
 
 
+@pytest.mark.usual("float32", on="xla")
 @on_each_dtype
 def test_dropout_pattern_is_the_same_everywhere(backend, dtype):
     shape = (2, 3, 201, 250)

@@ -32,12 +32,14 @@ from tests.support.cases import (
 EDGES = (16, 32, 48, 64, 80, 96, 128, 176, 192, 256)
 
 
+@pytest.mark.usual("full-xla-float64", "causal-xla-float16", on="xla")
 @on_each_dtype
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 def test_ragged_tiles(backend, dtype, is_causal):
     check(backend, *tokens(dtype, batch=1, queries=192, heads=8, size=16), is_causal=is_causal)
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.heavy
 @on_each_kernel
 def test_long_ragged_tiles(backend, dtype):
@@ -59,6 +61,7 @@ def test_run_time_lengths_around_tile_edges(backend, dtype):
     check(backend, *inputs, query_seq_lengths=lengths, key_value_seq_lengths=np.roll(lengths, 7))
 
 
+@pytest.mark.usual("600-77", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (1100, 1), (600, 77)])
 def test_unequal_lengths(backend, dtype, queries, keys):
@@ -73,6 +76,7 @@ def test_empty_axis(backend, dtype, axis):
     check(backend, *inputs, wrt=gradients_of(options), **options)
 
 
+@pytest.mark.usual("28-4", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize(("heads", "key_heads"), [(3, 1), (28, 4)])
 def test_grouped_heads(backend, dtype, heads, key_heads):

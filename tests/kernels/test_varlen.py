@@ -62,6 +62,7 @@ def check_packed(backend, inputs, query_bounds, key_bounds, **options):
     assert_all_close(actual, expect(*inputs, cotangent=cotangent, **dense, **options))
 
 
+@pytest.mark.usual("window_traced", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize(
     "name",
@@ -103,6 +104,7 @@ def check_mix(
     check_packed(backend, inputs, *bounds, **options, **more)
 
 
+@pytest.mark.usual("causal", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize("name", ["full", "causal", "window alibi sinks scale_traced softcap"])
 def test_prompts_among_single_queries(backend, dtype, name):
@@ -176,6 +178,7 @@ def test_padding_tail(backend, dtype):
     check_packed(backend, inputs, bounds, bounds, is_causal=True)
 
 
+@pytest.mark.usual("no_sequence", on="xla")
 @on_each_kernel
 @pytest.mark.parametrize("bounds", [(0,), (0, 0, 0)], ids=["no_sequence", "empty_sequences"])
 def test_nothing_but_padding(backend, dtype, bounds):

@@ -240,7 +240,7 @@ def observe_dropout(backend, dtype, dropout_key, rate, shape):
 
 def dropout_keeps(dropout_key, rate, shape):
     """The corner of a larger pattern on the CPU, which every call with this key must agree with."""
-    larger = tuple((n // step + 1) * step for n, step in zip(shape, (3, 5, 256, 256), strict=True))
+    larger = tuple((n // step + 1) * step for n, step in zip(shape, (3, 5, 64, 256), strict=True))
     words = tuple(np.asarray(jax.random.key_data(dropout_key)).tolist())
     return _cpu_dropout(words, rate, larger)[tuple(slice(n) for n in shape)]
 

@@ -107,6 +107,7 @@ def test_parallel_training_follows_one_device(train, api):
     assert f"4 (data) x 2 (model), through {api}" in output
 
 
+@pytest.mark.usual("zigzag")
 @pytest.mark.parametrize("flags", [(), ("--window", 128)], ids=["zigzag", "in order"])
 def test_the_ring_follows_one_device(train, flags):
     losses, output = train("train_long_context.py", *flags)

@@ -87,6 +87,7 @@ def test_greedy_tokens_equal_those_without_a_cache(folder, platform):
     assert "donated" not in output
 
 
+@pytest.mark.usual("a", "same")
 @pytest.mark.parametrize(
     "prompts", [PROMPTS, ["a", "b"], ["same", "same"], ["alone"]], ids=lambda prompts: prompts[0]
 )
