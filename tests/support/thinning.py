@@ -1,7 +1,7 @@
 """Which of a test's CPU cases run only under `--exhaustive`.
 
-Nearly every case costs a compilation, so these markers thin the large cross products. Each thins the
-cases of one back end if it is given one, as in `on="xla"`, and otherwise all of them.
+Nearly every case costs a compilation, so these markers thin the large cross products. Each thins
+the cases of one back end if it is given one, as in `on="xla"`, and otherwise all of them.
 
 | Marker | A usual run takes |
 |---|---|
