@@ -1,36 +1,19 @@
-"""The rules of attention in plain JAX, for one block of queries against every key.
+"""The rules of attention in plain JAX, for one tile of queries and keys.
 
 Arrays within a tile broadcast to `[..., N, T, S]`. csrc/core states the same rules for the kernels.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash._core import dropout, remainders
-from jaxflash._core.operands import (
-    LARGEST_AXIS,
-    OPEN_WINDOW,
-    Arrays,
-    Options,
-    is_captured,
-    layout_of,
-    real_type,
-)
+from jaxflash._core.operands import Arrays, Options, is_captured, layout_of, real_type
 from jaxflash._xla import pairs
 from jaxflash._xla.score import rounded, score_rule
-
-_FAR = LARGEST_AXIS + 1  # beyond the distance between any query's index and any key's
-
-
-def _saturated_sum(
-    array: jax.Array, constant: int, side: jax.Array | int = 0, sign: int = 1
-) -> jax.Array:
-    """`clip(array + constant + sign * side, -_FAR, _FAR)` in int32, for a constant below 2**46."""
-    # The upper and lower 16 bits are summed apart, so that nothing overflows.
-    upper = (array >> 16) + (constant >> 16) + sign * (side >> 16)
-    lower = (array & 0xFFFF) + (constant & 0xFFFF) + sign * (side & 0xFFFF)
-    limit = (_FAR >> 16) + 3  # further than `lower` can bring back
-    return jnp.clip(jnp.clip(upper, -limit, limit) * 2**16 + lower, -_FAR, _FAR)
+from jaxflash._xla.tiling import Place
+from jaxflash._xla.visibility import Visibility
 
 
 @jax.custom_jvp
@@ -42,18 +25,29 @@ def _shift_sinks(sinks: jax.Array, shift: jax.Array) -> jax.Array:
 _shift_sinks.defjvp(lambda primals, tangents: (_shift_sinks(*primals), tangents[0] - tangents[1]))
 
 
-class Tile:
-    """Queries from `start` on. Those before `first_live`, like padding, reach no sum."""
+def merge(first: Arrays, second: Arrays) -> Arrays:
+    """`Tile.partial_softmax` over the keys of two tiles. Zeros stand for no keys."""
+    parts = (first, second)
+    maxima = [jnp.where(part["row_sum"] == 0, -jnp.inf, part["row_max"]) for part in parts]
+    row_max = jnp.maximum(*maxima)
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
+    old, new = (jnp.exp(_shift_sinks(own, row_max)) for own in maxima)
+    merged = {"row_max": row_max, "row_sum": first["row_sum"] * old + second["row_sum"] * new}
+    if "weighted" in first:
+        old, new = old.mT[..., None], new.mT[..., None]
+        merged["weighted"] = first["weighted"] * old + second["weighted"] * new
+    return merged
+
+
+class Tile(Visibility):
+    """`arrays` has the tile's slices. Tokens that are not live, like padding, reach no sum."""
 
     def __init__(
-        self,
-        arrays: Arrays,
-        options: Options,
-        start: jax.Array | int = 0,
-        first_live: jax.Array | int = 0,
+        self, arrays: Arrays, options: Options, place: Place, renormalizes: bool = False
     ) -> None:
         query = arrays["query"]
-        self.options, self.rank, self.real = options, query.ndim, real_type(query.dtype)
+        super().__init__(arrays, options, place, query.ndim)
+        self.real, self.renormalizes = real_type(query.dtype), renormalizes
         self.arrays = {
             name: array.astype(self.real)
             if layout_of(name).differentiable and not is_captured(name)
@@ -66,34 +60,22 @@ class Tile:
         # Narrow inputs lose nothing in the faster matrix products.
         precisions = {"float8_e4m3fn": "default", "bfloat16": "default", "float16": "high"}
         self.precision = precisions.get(query.dtype.name, "highest")
-
-        self.queries = self._spread(start + jnp.arange(query.shape[-3], dtype=jnp.int32), "T")
-        self.keys = self._spread(jnp.arange(arrays["key"].shape[-3], dtype=jnp.int32), "S")
-        self.live_queries = self.queries >= first_live
-        self.live_keys = jnp.ones(self.keys.shape, bool)
-        if "query_lengths" in arrays:
-            self.live_queries &= self.queries < self._operand("query_lengths")
-        if "key_lengths" in arrays:
-            self.live_keys = self.keys < self._operand("key_lengths")
         # For each side's tokens, NaN where one was cleared, and zero elsewhere.
         self.poison = {side: jnp.zeros((), self.real) for side in "TS"}
         if "query_segments" in arrays:
-            self.live_queries &= self._operand("query_segments") >= 0
-            self.live_keys &= self._operand("key_segments") >= 0
             self._clear_nonfinite_tokens()
 
-    def forward(self) -> Arrays:
+    def partial_softmax(self) -> Arrays:
+        """Each row's largest logit, and its weights' sums without and with the values."""
         logits, sinks = self._logits(), self._sinks()
         row_max = jnp.maximum(jnp.max(logits, -1, keepdims=True, initial=-jnp.inf), sinks)
         row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
         weights = jnp.exp(logits - row_max)
         row_sum = jnp.sum(weights, -1, keepdims=True) + jnp.exp(_shift_sinks(sinks, row_max))
-        output = self._weigh_values(weights)
-        output /= jnp.moveaxis(jnp.where(row_sum == 0, 1, row_sum), -3, -2)
+        weighted = self._weigh_values(weights)
         if "value_descales" in self.arrays:
-            output *= self._by_query_head(self.arrays["value_descales"])[..., None, :, None]
-        lse, remainder = remainders.log_sum(row_max[..., 0], row_sum[..., 0])
-        return {"output": output, "lse": lse, "lse_remainder": remainder}
+            weighted *= self._by_query_head(self.arrays["value_descales"])[..., None, :, None]
+        return {"row_max": row_max[..., 0], "row_sum": row_sum[..., 0], "weighted": weighted}
 
     # Derivatives hold the final log-sum-exp fixed. With p = exp(logits - lse), let u be
     # p @ values and z p's sum. Then d(lse) = dz and d(output) = du - output * dz, which is also
@@ -102,8 +84,7 @@ class Tile:
     def output_and_sum(self) -> tuple[jax.Array, jax.Array]:
         logits = self._logits()
         exponents = logits - self._softmax_shift() - self._operand("lse_remainder")
-        may_differ = self.options.implementation != "xla" or self.options.score_mod
-        if self.options.has_all_keys and may_differ:
+        if self.renormalizes:
             exponents -= self._log_row_sum(jax.lax.stop_gradient(exponents))
         # A hidden key stays so beside a log-sum-exp of NaN.
         probabilities = jnp.exp(jnp.where(logits == -jnp.inf, -jnp.inf, exponents))
@@ -131,11 +112,7 @@ class Tile:
         return weighted, total
 
     def _log_row_sum(self, exponents: jax.Array) -> jax.Array:
-        """The logarithm of a row's total probability, which is zero but for rounding.
-
-        A kernel rounded the dot products in its own way, and a large one's last bit counts. The
-        compiler may likewise round a user's function differently in each pass.
-        """
+        """The logarithm of a row's total probability, which is zero but for rounding."""
         of_sink = jnp.log(jax.lax.stop_gradient(self.sink_share()))[..., None]
         excess = jnp.logaddexp(jax.nn.logsumexp(exponents, -1, keepdims=True), of_sink)
         return jnp.where(jnp.isfinite(excess), excess, 0)
@@ -156,16 +133,10 @@ class Tile:
             spoiled = self._spread(spoiled.mT, "N" + side)
             self.poison[side] = jnp.where(spoiled, jnp.nan, self.poison[side])
 
-    def _spread(self, array: jax.Array, axes: str) -> jax.Array:
-        batch = array.shape[: array.ndim - len(axes)] or (1,) * (self.rank - 3)
-        sizes = dict(zip(axes, array.shape[array.ndim - len(axes) :], strict=True))
-        return array.reshape((*batch, *(sizes.get(letter, 1) for letter in "NTS")))
-
     def _operand(self, name: str) -> jax.Array:
-        array, axes = self.arrays[name], layout_of(name).axes
-        if axes == "K":
-            array, axes = self._by_query_head(array), "N"
-        return self._spread(array, axes)
+        if layout_of(name).axes == "K":
+            return self._spread(self._by_query_head(self.arrays[name]), "N")
+        return super()._operand(name)
 
     def _optional(self, name: str) -> jax.Array | None:
         return self._operand(name) if name in self.arrays else None
@@ -185,55 +156,17 @@ class Tile:
         return jnp.where(jnp.swapaxes(self.live_keys, -3, -1), tokens, 0)
 
     def _sinks(self) -> jax.Array:
-        if "sinks" in self.arrays:
+        """They count in each query's first tile alone."""
+        if "sinks" not in self.arrays:
+            return jnp.full((1,) * self.rank, -jnp.inf, self.real)
+        if self.place.is_first is True:
             return self._operand("sinks")
-        return jnp.full((1,) * self.rank, -jnp.inf, self.real)
+        counts = self.place.is_first & (self.queries >= self.place.queries.first_live)
+        return jnp.where(counts, self._operand("sinks"), -jnp.inf)
 
     def _softmax_shift(self) -> jax.Array:
         lse = self._operand("lse")
         return jnp.where(self.live_queries & (lse != -jnp.inf), lse, 0)
-
-    def _run_time_offset(self) -> jax.Array:
-        offset = jnp.zeros((1,) * self.rank, jnp.int32)
-        for name in ("query_offsets", "query_shifts"):
-            if name in self.arrays:
-                offset += self._operand(name)
-        return offset
-
-    def _visible(self) -> jax.Array:
-        options, visible = self.options, self.live_queries & self.live_keys
-        ahead, offset = self.keys - self.queries, self._run_time_offset()
-        if options.window_left < OPEN_WINDOW:
-            visible &= ahead >= _saturated_sum(offset, options.query_offset - options.window_left)
-        if options.window_right < OPEN_WINDOW:
-            visible &= ahead <= _saturated_sum(offset, options.query_offset + options.window_right)
-        if "windows" in self.arrays:
-            left, right = (self._spread(self.arrays["windows"][..., side], "") for side in (0, 1))
-            visible &= ahead >= _saturated_sum(offset, options.query_offset, left, sign=-1)
-            visible &= ahead <= _saturated_sum(offset, options.query_offset, right)
-        if "query_segments" in self.arrays:
-            visible &= self._operand("query_segments") == self._operand("key_segments")
-        if "mask" in self.arrays:
-            visible &= self.arrays["mask"]
-        if options.mask_mod:
-            visible &= pairs.mask(options.mask_mod, self.arrays, self._indices())
-        return visible
-
-    def _indices(self) -> list[jax.Array]:
-        """The b, h, q_idx and kv_idx of users' functions."""
-        zero = jnp.zeros((1,) * self.rank, jnp.int32)
-        b, h, offset, first_key = (
-            self._operand(name) if name in self.arrays else zero
-            for name in ("batch_indices", "query_heads", "query_offsets", "first_keys")
-        )
-        positions = self.queries + offset + self.options.query_offset
-        return [b, h, positions + first_key, self.keys + first_key]
-
-    def _distances(self) -> jax.Array:
-        offset, constant = self._run_time_offset(), self.options.query_offset
-        near = jnp.abs(self.keys - self.queries - _saturated_sum(offset, constant))
-        beyond = jnp.maximum(jnp.abs(offset.astype(self.real) + float(constant)) - float(_FAR), 0)
-        return near.astype(self.real) + beyond
 
     def _logits(self) -> jax.Array:
         query, key = self._clean(self.arrays["query"]), self._clean_keys(self.arrays["key"])
@@ -241,11 +174,12 @@ class Tile:
         keys, key_heads = key.shape[-3:-1]
         query = query.reshape(*batch, queries, key_heads, heads // key_heads, head_size)
         products = jnp.einsum("...tkgh,...skh->...kgts", query, key, precision=self.precision)
-        products, visible = products.reshape(*batch, heads, queries, keys), self._visible()
+        products, visible = products.reshape(*batch, heads, queries, keys), self.visible()
         if "query_segments" in self.arrays:
             # Products across segments may overflow, and would spoil the derivatives below.
             products = jnp.where(visible, products + self.poison["T"] + self.poison["S"], 0)
-        logits = score_rule(products, self.options, self._optional, self._distances)
+        distances = functools.partial(self._distances, self.real)
+        logits = score_rule(products, self.options, self._optional, distances)
         if mod := self.options.score_mod:
             visible &= logits != -jnp.inf  # What a bias hides stays hidden.
             logits = rounded(pairs.score(mod, self.arrays, self._indices(), logits, visible))
