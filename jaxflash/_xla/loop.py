@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxflash._core.operands import Shaped, ceiling, real_type
+from jaxflash._core.operands import Shaped, real_type
 from jaxflash._core.varying import vary, vary_alike, varying_axes
 from jaxflash._xla.tiling import Place, Tiling
 
@@ -59,7 +59,7 @@ class Loop:
 
 def _window(array: Shaped, axes: Axes, place: Place) -> tuple[list[Any], list[int]]:
     """The corner and the shape of a tile's slice."""
-    corner, shape = [jnp.int32(0)] * array.ndim, list(array.shape)
+    corner, shape = [jnp.int32(0)] * len(array.shape), list(array.shape)
     for axis, side in zip(axes, (place.queries, place.keys), strict=True):
         if axis is not None:
             corner[axis], shape[axis] = jnp.int32(side.start), side.size
@@ -133,8 +133,7 @@ def _run(*values: jax.Array, loop: Loop) -> Values:
         return _add_block(loop, values, totals, query), None
 
     zeros: Values = [jnp.zeros(own.shape, real_type(own.dtype)) for own in loop.types]
-    rows = loop.tiling.rows
-    queries = jnp.arange(ceiling(loop.tiling.queries, rows), dtype=jnp.int32) * jnp.int32(rows)
+    queries = loop.tiling.first_queries()
     # A ragged last block runs first, so that its neighbour may overwrite the rows that they share.
     totals, _ = jax.lax.scan(step, vary(zeros, varying_axes(values)), queries, reverse=True)
     return [total.astype(own.dtype) for total, own in zip(totals, loop.types, strict=True)]

@@ -46,6 +46,11 @@ class Tiling(NamedTuple):
     def is_whole(self) -> bool:
         return (self.rows, self.columns) == (self.queries, self.keys)
 
+    def first_queries(self) -> jax.Array:
+        """Of each block."""
+        rows = self.rows if isinstance(self.rows, int) else _ROWS
+        return jnp.arange(ceiling(self.queries, rows), dtype=jnp.int32) * rows
+
     def strip(self, query: jax.Array) -> Place:
         """The block from `query` on, against every key."""
         return Place(_fitted(query, self.rows, self.queries), Side(0, self.keys))
@@ -70,14 +75,14 @@ def choose(arrays: Arrays, options: Options) -> Tiling:
         columns = jax.core.min_dim(keys, _SPARSE_PAIRS // _ROWS)
         return Tiling(queries, keys, rows, columns, columns == keys)
 
-    pairs = min(rows * keys, _SPARSE_PAIRS) if is_sparse else rows * keys
+    pairs = rows * keys // 2  # which leaves room for what a second loop carries
+    pairs = min(pairs, _SPARSE_PAIRS) if is_sparse else pairs
     band = rows + options.window_left + options.window_right
-    if band <= min(keys // 2, pairs // rows):
+    if band <= pairs // rows:
         return Tiling(queries, keys, rows, band, not any(name in arrays for name in _MOVING))
     # Square tiles follow a diagonal most closely.
     rows = min(queries, 1 << (pairs.bit_length() - 1) // 2)
-    columns = min(pairs // rows, ceiling(keys, 2))
-    return Tiling(queries, keys, _even(rows, queries), _even(columns, keys), False)
+    return Tiling(queries, keys, _even(rows, queries), _even(pairs // rows, keys), False)
 
 
 def _even(most: int, total: int) -> int:

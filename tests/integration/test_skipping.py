@@ -97,7 +97,7 @@ def test_second_derivatives_under_vmap_take_linear_work(small_tiles, count_pairs
         return jax.grad(loss)(x)
 
     mapped = jax.vmap(gradient, (None, 0))
-    short, long = (count_pairs(mapped, thin(length), int32(4, 1)) for length in (64, 640))
+    short, long = (count_pairs(mapped, thin(length), int32(4, 1)) for length in (128, 1280))
     assert 0 < long <= 10 * short
 
 
