@@ -98,4 +98,19 @@ struct BackwardCall {
   void* query_accumulator = nullptr;
 };
 
+// Forward mode, on a GPU and in 16 bits. With p the probabilities, and w those after dropout:
+//
+//   ds = scale * (dq . k + q . dk) * (the logit's slope)
+//   lse_tangent = sum(p * ds);   output_tangent = (w * (ds - lse_tangent)) v + w dv
+struct TangentCall {
+  // The softmax restarts as in that pass. It has the attention, the lse, which must cover just
+  // these keys, the lse's remainder and the workspace.
+  BackwardCall backward;
+  TokenArray query_tangent;
+  TokenArray key_tangent;
+  TokenArray value_tangent;
+  TokenArray output_tangent;
+  void* lse_tangent = nullptr;  // real [B,N,T]
+};
+
 }  // namespace jaxflash

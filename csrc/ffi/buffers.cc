@@ -61,6 +61,7 @@ struct Buffers::Row {
   Role forward;
   Role backward;
   Role paged;
+  Role tangent;
   std::string_view needs = "";
   bool only_cuda = false;
   const void* Score::* member = nullptr;  // through which the score rule reads it
@@ -68,54 +69,62 @@ struct Buffers::Row {
   // A real operand that every pass may have.
   static constexpr Row of_score(std::string_view name, std::string_view axes,
                                 const void* Score::* member) {
-    return {name, axes, Type::kReal, kOption, kOption, kOption, "", false, member};
+    return {name, axes, Type::kReal, kOption, kOption, kOption, kOption, "", false, member};
   }
 
   Role role(Pass pass, Platform platform) const {
     if (only_cuda && platform != Platform::kCuda) return kUnused;
-    return pass == Pass::kForward ? forward : pass == Pass::kBackward ? backward : paged;
+    return std::array{forward, backward, paged, tangent}[static_cast<int>(pass)];
   }
 };
 
 const Buffers::Row Buffers::kTable[] = {
-    {"query", "ATNH", Type::kQuery, kOperand, kOperand, kOperand},
-    {"key", "BSKH", Type::kQuerys, kOperand, kOperand, kUnused},
-    {"value", "BSKV", Type::kQuerys, kOperand, kOperand, kUnused},
-    {"key_cache", "PRKH", Type::kQuerysOrFloat8, kUnused, kUnused, kOperand},
-    {"value_cache", "PRKV", Type::kKeyCaches, kUnused, kUnused, kOperand},
-    {"block_tables", "BM", Type::kInt32, kUnused, kUnused, kOption},
-    {"key_starts", "B", Type::kInt32, kUnused, kUnused, kOption, "query_starts", true},
-    {"context_lengths", "B", Type::kInt32, kUnused, kUnused, kOperand},
-    {"query_starts", "E", Type::kInt32, kUnused, kUnused, kOption},
-    {"bias", "*nts", Type::kQuerysOrReal, kOption, kOption, kUnused},
-    {"mask", "*nts", Type::kBool, kOption, kOption, kUnused},
+    {"query", "ATNH", Type::kQuery, kOperand, kOperand, kOperand, kOperand},
+    {"key", "BSKH", Type::kQuerys, kOperand, kOperand, kUnused, kOperand},
+    {"value", "BSKV", Type::kQuerys, kOperand, kOperand, kUnused, kOperand},
+    {"key_cache", "PRKH", Type::kQuerysOrFloat8, kUnused, kUnused, kOperand, kUnused},
+    {"value_cache", "PRKV", Type::kKeyCaches, kUnused, kUnused, kOperand, kUnused},
+    {"block_tables", "BM", Type::kInt32, kUnused, kUnused, kOption, kUnused},
+    {"key_starts", "B", Type::kInt32, kUnused, kUnused, kOption, kUnused, "query_starts", true},
+    {"context_lengths", "B", Type::kInt32, kUnused, kUnused, kOperand, kUnused},
+    {"query_starts", "E", Type::kInt32, kUnused, kUnused, kOption, kUnused},
+    {"bias", "*nts", Type::kQuerysOrReal, kOption, kOption, kUnused, kOption},
+    {"mask", "*nts", Type::kBool, kOption, kOption, kUnused, kOption},
     Row::of_score("scales", "B", &Score::scales),
     Row::of_score("alibi_slopes", "BN", &Score::alibi_slopes),
     Row::of_score("sinks", "BN", &Score::sinks),
-    {"score_descales", "bk", Type::kReal, kOption, kUnused, kOption},
-    {"value_descales", "bk", Type::kReal, kOption, kUnused, kOption},
-    {"query_offsets", "B", Type::kInt32, kOption, kOption, kUnused},
-    {"query_lengths", "B", Type::kInt32, kOption, kOption, kUnused},
-    {"key_lengths", "B", Type::kInt32, kOption, kOption, kUnused},
-    {"windows", "BW", Type::kInt32, kOption, kOption, kOption},
-    {"query_segments", "BT", Type::kInt32, kOption, kOption, kUnused, "key_segments"},
-    {"key_segments", "BS", Type::kInt32, kOption, kOption, kUnused, "query_segments"},
-    {"query_shifts", "BT", Type::kInt32, kOption, kOption, kUnused, "key_shifts,query_segments"},
-    {"key_shifts", "BS", Type::kInt32, kOption, kOption, kUnused, "query_shifts"},
-    {"dropout_seeds", "BNW", Type::kUInt32, kOption, kOption, kUnused},
-    {"output", "ATNV", Type::kOutput, kResult, kOperand, kResult},
-    {"lse", "ANT", Type::kReal, kResult, kOperand, kResult},
-    {"output_remainder", "ATNV", Type::kRemainder, kOptionalResult, kOption, kUnused},
-    {"lse_remainder", "ANT", Type::kReal, kOptionalResult, kOption, kUnused},
-    {"output_cotangent", "BTNV", Type::kQuerys, kUnused, kOperand, kUnused},
-    {"lse_cotangent", "BNT", Type::kReal, kUnused, kOption, kUnused},
-    {"query_gradient", "BTNH", Type::kQuerys, kUnused, kOptionalResult, kUnused},
-    {"key_gradient", "BSGH", Type::kQuerys, kUnused, kOptionalResult, kUnused, "value_gradient"},
-    {"value_gradient", "BSGV", Type::kQuerys, kUnused, kOptionalResult, kUnused, "key_gradient"},
-    {"bias_gradient", "=bias", Type::kReal, kUnused, kOptionalResult, kUnused, "bias"},
-    {"scale_gradient", "BNT", Type::kReal, kUnused, kOptionalResult, kUnused},
-    {"workspace", "*", Type::kUInt8, kResult, kResult, kResult, "", true},
-    {"query_accumulator", "BNUH", Type::kReal, kUnused, kOptionalResult, kUnused,
+    {"score_descales", "bk", Type::kReal, kOption, kUnused, kOption, kUnused},
+    {"value_descales", "bk", Type::kReal, kOption, kUnused, kOption, kUnused},
+    {"query_offsets", "B", Type::kInt32, kOption, kOption, kUnused, kOption},
+    {"query_lengths", "B", Type::kInt32, kOption, kOption, kUnused, kOption},
+    {"key_lengths", "B", Type::kInt32, kOption, kOption, kUnused, kOption},
+    {"windows", "BW", Type::kInt32, kOption, kOption, kOption, kOption},
+    {"query_segments", "BT", Type::kInt32, kOption, kOption, kUnused, kOption, "key_segments"},
+    {"key_segments", "BS", Type::kInt32, kOption, kOption, kUnused, kOption, "query_segments"},
+    {"query_shifts", "BT", Type::kInt32, kOption, kOption, kUnused, kOption,
+     "key_shifts,query_segments"},
+    {"key_shifts", "BS", Type::kInt32, kOption, kOption, kUnused, kOption, "query_shifts"},
+    {"dropout_seeds", "BNW", Type::kUInt32, kOption, kOption, kUnused, kOption},
+    {"output", "ATNV", Type::kOutput, kResult, kOperand, kResult, kUnused},
+    {"lse", "ANT", Type::kReal, kResult, kOperand, kResult, kOperand},
+    {"output_remainder", "ATNV", Type::kRemainder, kOptionalResult, kOption, kUnused, kUnused},
+    {"lse_remainder", "ANT", Type::kReal, kOptionalResult, kOption, kUnused, kOption},
+    {"output_cotangent", "BTNV", Type::kQuerys, kUnused, kOperand, kUnused, kUnused},
+    {"lse_cotangent", "BNT", Type::kReal, kUnused, kOption, kUnused, kUnused},
+    {"query_gradient", "BTNH", Type::kQuerys, kUnused, kOptionalResult, kUnused, kUnused},
+    {"key_gradient", "BSGH", Type::kQuerys, kUnused, kOptionalResult, kUnused, kUnused,
+     "value_gradient"},
+    {"value_gradient", "BSGV", Type::kQuerys, kUnused, kOptionalResult, kUnused, kUnused,
+     "key_gradient"},
+    {"bias_gradient", "=bias", Type::kReal, kUnused, kOptionalResult, kUnused, kUnused, "bias"},
+    {"scale_gradient", "BNT", Type::kReal, kUnused, kOptionalResult, kUnused, kUnused},
+    {"query_tangent", "BTNH", Type::kQuerys, kUnused, kUnused, kUnused, kOperand},
+    {"key_tangent", "BSKH", Type::kQuerys, kUnused, kUnused, kUnused, kOperand},
+    {"value_tangent", "BSKV", Type::kQuerys, kUnused, kUnused, kUnused, kOperand},
+    {"output_tangent", "BTNV", Type::kQuerys, kUnused, kUnused, kUnused, kResult},
+    {"lse_tangent", "BNT", Type::kReal, kUnused, kUnused, kUnused, kResult},
+    {"workspace", "*", Type::kUInt8, kResult, kResult, kResult, kResult, "", true},
+    {"query_accumulator", "BNUH", Type::kReal, kUnused, kOptionalResult, kUnused, kUnused,
      "query_gradient,key_gradient", true},
 };
 

@@ -14,7 +14,7 @@
 
 namespace jaxflash::ffi {
 
-enum class Pass { kForward, kBackward, kPaged };
+enum class Pass { kForward, kBackward, kPaged, kTangent };
 enum class Platform { kCpu, kCuda };
 
 // A call's operands and results, by name.

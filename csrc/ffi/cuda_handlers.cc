@@ -1,3 +1,5 @@
+#include <type_traits>
+
 #include "cuda/launch/dispatch.h"
 #include "ffi/decode.h"
 #include "ffi/handlers.h"
@@ -16,7 +18,8 @@ struct Stages {
   static xla::ffi::Error initialize(xla::ffi::RemainingArgs operands,
                                     xla::ffi::RemainingRets results,
                                     xla::ffi::Dictionary attributes) {
-    if (attributes.contains("mask_program") || attributes.contains("score_program")) {
+    if (std::is_same_v<Call, TangentCall> || attributes.contains("mask_program") ||
+        attributes.contains("score_program")) {
       run({.is_dry = true},
           {Platform::kCuda, operands, results, attributes});  // The next stage reports any error.
     }
@@ -50,5 +53,7 @@ Handlers cuda_handlers() {
           Stages<BackwardCall, cuda::backward>::handler(),
           Stages<PagedCall, cuda::paged>::handler()};
 }
+
+Handler tangent_handler() { return Stages<TangentCall, cuda::tangent>::handler(); }
 
 }  // namespace jaxflash::ffi

@@ -270,6 +270,21 @@ Status decode(const Frame& frame, BackwardCall& call, Mods& mods) {
   return {};
 }
 
+Status decode(const Frame& frame, TangentCall& call, Mods& mods) {
+  Buffers buffers;
+  JAXFLASH_TRY(read_buffers(frame, Pass::kTangent, buffers));
+  JAXFLASH_TRY(read_mods(frame, buffers, Purpose::kScoreAndGradients, mods));
+  call.backward.lse = buffers.data("lse");
+  call.backward.lse_remainder = buffers.data("lse_remainder");
+  call.backward.workspace = {buffers.data("workspace"), buffers.bytes("workspace")};
+  call.query_tangent = buffers.tokens("query_tangent");
+  call.key_tangent = buffers.tokens("key_tangent");
+  call.value_tangent = buffers.tokens("value_tangent");
+  call.output_tangent = buffers.tokens("output_tangent");
+  call.lse_tangent = buffers.data("lse_tangent");
+  return read_attention(frame, buffers, call.backward.attention);
+}
+
 xla::ffi::Error to_error(const Status& status) {
   using xla::ffi::ErrorCode;
   switch (status.code()) {

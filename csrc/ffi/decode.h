@@ -22,6 +22,7 @@ struct Frame {
 Status decode(const Frame& frame, ForwardCall& call, Mods& mods);
 Status decode(const Frame& frame, PagedCall& call, Mods& mods);
 Status decode(const Frame& frame, BackwardCall& call, Mods& mods);
+Status decode(const Frame& frame, TangentCall& call, Mods& mods);
 
 xla::ffi::Error to_error(const Status& status);
 

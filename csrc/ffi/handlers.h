@@ -21,4 +21,7 @@ Handlers cuda_handlers();
 // Only the CPU's module has this.
 void* write_rows_handler();
 
+// And only CUDA's this.
+Handler tangent_handler();
+
 }  // namespace jaxflash::ffi

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,11 @@ from jaxflash._core.operands import (
     FP8,
     PER_SCORE,
     RESULTS,
+    TANGENT,
     Arrays,
     Options,
     Shape,
+    Shaped,
     batch_shape,
     ceiling,
     has_plain_scores,
@@ -41,6 +44,7 @@ _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
 _LARGEST_ACCUMULATED_HEAD = 128  # on Hopper
+_LARGEST_TANGENT_VALUE = 128
 _ARCHITECTURES: dict[str | None, int] = {"sm80": 80, "sm90": 90}
 
 Attributes = dict[str, np.generic | np.ndarray | bool]
@@ -55,11 +59,11 @@ jax_private.allow_export(loader.TARGETS)
 def run(
     kind: str, platform: str, arrays: Arrays, results: tuple[str, ...], options: Options
 ) -> Arrays:
-    """The "forward" or the "backward" pass, or a "paged" call."""
+    """The "forward", "backward" or "tangent" pass, or a "paged" call."""
     arrays, options = blocks.fold(arrays, options)
     if kind == "paged":
         return pages.run_flat(functools.partial(_paged, platform, options), arrays)
-    function = _forward if kind == "forward" else _backward
+    function = {"forward": _forward, "backward": _backward, "tangent": _tangent}[kind]
     order = _batch_order(arrays)
     found = function(platform, _permute_batch(arrays, order), results, options)
     return _permute_batch(found, np.argsort(order).tolist())
@@ -176,6 +180,35 @@ def _fused_backward(
     return {name: gradient(name) for name in results}
 
 
+def takes_tangents(platform: str | None, arrays: Mapping[str, Shaped], options: Options) -> bool:
+    """Whether a kernel serves a "tangent" call."""
+    return (
+        platform == "cuda"
+        and arrays["query"].dtype.itemsize == 2
+        and options.has_all_keys
+        and all(primal_of(name) in _TOKENS for name in arrays if name.endswith(TANGENT))
+    )
+
+
+def _tangent(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
+    """Wide values take a call for each part."""
+    arrays = {name + TANGENT: jnp.zeros_like(arrays[name]) for name in _TOKENS} | arrays
+    others, mods = programs.split(arrays, batch_shape("query", arrays["query"]), options, ())
+    read = {name: x for name, x in others.items() if name not in ("output", "output_remainder")}
+    buffers, attributes = _flatten(platform, packed.without_starts(read), options)
+    parts = []
+    for first in range(0, buffers["value"].shape[-1], _LARGEST_TANGENT_VALUE):
+        part = buffers | {
+            name: buffers[name][..., first : first + _LARGEST_TANGENT_VALUE]
+            for name in ("value", "value_tangent")
+        }
+        types = {name + TANGENT: result_type(name, part) for name in RESULTS}
+        types["workspace"] = workspace.tangent(part, mods)
+        parts.append(_fence(platform, _call(loader.TANGENT_TARGET, part, types, attributes, mods)))
+    flat = parts[0] | {"output_tangent": jnp.concatenate([x["output_tangent"] for x in parts], -1)}
+    return {name: _unflatten(name, flat[name], arrays) for name in results}
+
+
 def _call(
     target: str, buffers: Arrays, types: Types, attributes: Attributes, mods: programs.Programs
 ) -> Arrays:
@@ -271,7 +304,7 @@ def _shared_attributes(options: Options) -> Attributes:
 
 
 def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, Attributes]:
-    """The buffers, with one batch axis, and the attributes that both passes take."""
+    """The buffers, with one batch axis, and the attributes that every pass takes."""
     attributes = _shared_attributes(options) | {
         "query_offset": np.int64(options.query_offset),
         "dropout_rate": np.float64(options.dropout_rate),

@@ -20,8 +20,9 @@ from jaxflash._native.compiler import Compiler
 FORWARD_TARGET = "jaxflash_forward_v1"
 BACKWARD_TARGET = "jaxflash_backward_v1"
 PAGED_TARGET = "jaxflash_paged_v1"
+TANGENT_TARGET = "jaxflash_tangent_v1"
 WRITE_ROWS_TARGET = "jaxflash_write_rows_v1"
-TARGETS = (FORWARD_TARGET, BACKWARD_TARGET, PAGED_TARGET, WRITE_ROWS_TARGET)
+TARGETS = (FORWARD_TARGET, BACKWARD_TARGET, PAGED_TARGET, TANGENT_TARGET, WRITE_ROWS_TARGET)
 PIP = f"{shlex.quote(sys.executable)} -m pip"
 
 _OLDEST_JAX = "0.10.2"
@@ -116,6 +117,7 @@ def register() -> None:
         jax.ffi.register_ffi_target(BACKWARD_TARGET, module.backward, platform=platform)
         jax.ffi.register_ffi_target(PAGED_TARGET, module.paged, platform=platform)
         if platform == "CUDA":
+            jax.ffi.register_ffi_target(TANGENT_TARGET, module.tangent, platform=platform)
             module.set_compiler(_compiler(module).address)
     jax.ffi.register_ffi_target(WRITE_ROWS_TARGET, _cpu().write_rows, platform="cpu")
 

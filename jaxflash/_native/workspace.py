@@ -40,6 +40,12 @@ def backward(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     return _bytes(masks + _size_of(buffers["lse"]) + copies)
 
 
+def tangent(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
+    copies = _for_copies(buffers, ("key", "value", "key_tangent", "value_tangent"))
+    masks = _for_masks(buffers) + _for_mods(buffers, mods, *buffers["key"].shape[:2])
+    return _bytes(masks + copies)
+
+
 def paged(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     (batch,) = buffers["context_lengths"].shape
     pages = buffers["block_tables"].shape[1] if "block_tables" in buffers else 1

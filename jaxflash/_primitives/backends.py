@@ -80,7 +80,9 @@ def choose_kernel(
             f"{platform or 'another platform'}. Move the arrays there, or pass "
             "implementation=None to get the best kernel for the device."
         )
-    if implementation == "xla" or platform is None or kind == "tangent" or is_empty(arrays):
+    if implementation == "xla" or platform is None or is_empty(arrays):
+        return BLOCKWISE[kind]
+    if kind == "tangent" and not calls.takes_tangents(platform, arrays, options):
         return BLOCKWISE[kind]
     if platform == "cuda":
         for name in ("query", name_of("value", arrays)):

@@ -11,6 +11,7 @@ using namespace jaxflash;
 
 Workspace& workspace_of(auto& call) { return call.workspace; }
 Workspace& workspace_of(PagedCall& call) { return call.forward.workspace; }
+Workspace& workspace_of(TangentCall& call) { return call.backward.workspace; }
 
 template <class Call, Status (*kRun)(const Call&, const Mods&, cuda::Target)>
 xla::ffi::Error run(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
@@ -23,14 +24,13 @@ xla::ffi::Error run(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets re
   emulator::allocations.clear();
   for (size_t i = 0; i < operands.size(); ++i) allow(*operands.get<xla::ffi::AnyBuffer>(i), false);
   for (size_t i = 0; i < results.size(); ++i) allow(**results.get<xla::ffi::AnyBuffer>(i), true);
-  return ffi::handle<Call>({ffi::Platform::kCuda, operands, results, attributes},
-                           [&](Call call, const Mods& mods) {
-                             if (emulator::settings.has_ample_workspace)
-                               workspace_of(call).bytes = size_t{1} << 40;
-                             if (mods.mask.size || mods.score.size)
-                               JAXFLASH_TRY(kRun(call, mods, {.is_dry = true}));
-                             return kRun(call, mods, {});
-                           });
+  return ffi::handle<Call>(
+      {ffi::Platform::kCuda, operands, results, attributes}, [&](Call call, const Mods& mods) {
+        if (emulator::settings.has_ample_workspace) workspace_of(call).bytes = size_t{1} << 40;
+        if (std::is_same_v<Call, TangentCall> || mods.mask.size || mods.score.size)
+          JAXFLASH_TRY(kRun(call, mods, {.is_dry = true}));
+        return kRun(call, mods, {});
+      });
 }
 
 auto binding() { return xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
@@ -42,3 +42,4 @@ extern "C" void set_compiler(cuda::Compiler compiler) { cuda::set_compiler(compi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forward, (run<ForwardCall, cuda::forward>), binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(backward, (run<BackwardCall, cuda::backward>), binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged, (run<PagedCall, cuda::paged>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tangent, (run<TangentCall, cuda::tangent>), binding());

@@ -29,6 +29,7 @@ def install(path):
         (loader.FORWARD_TARGET, library.forward),
         (loader.BACKWARD_TARGET, library.backward),
         (loader.PAGED_TARGET, library.paged),
+        (loader.TANGENT_TARGET, library.tangent),
     ):
         jax.ffi.register_ffi_target(f"{target}_emulated", jax.ffi.pycapsule(handler))
         jax_private.allow_export((f"{target}_emulated",))

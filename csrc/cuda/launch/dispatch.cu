@@ -19,6 +19,7 @@
 #include "cuda/launch/sm80/family.h"
 #include "cuda/launch/sm90/family.h"
 #include "cuda/launch/sm90/fp8.h"
+#include "cuda/launch/tangent.h"
 #include "host/architectures.h"
 
 namespace jaxflash::cuda {
@@ -234,6 +235,37 @@ Status backward(const BackwardCall& call, const Mods& mods, Target target) {
       {call.output.data, call.output_remainder.data, call.output_cotangent.data,
        call.query_gradient.data, call.key_gradient.data, call.value_gradient.data}));
   return run(call, mods, target, simt::backward);
+}
+
+Status tangent(const TangentCall& given, const Mods& mods, Target target) {
+  TangentCall call = given;
+  Attention& attention = call.backward.attention;
+  JAXFLASH_TRY(check_alignment(attention, {call.query_tangent.data, call.key_tangent.data,
+                                           call.value_tangent.data, call.output_tangent.data}));
+  Queue queue;
+  JAXFLASH_TRY(find_queue(attention, target, queue));
+  if (!uses_tensor_cores(attention) || attention.shape.value_size > kLargestTangentValue) {
+    return invalid_argument("tangents need 16 bits, and values of size ", kLargestTangentValue,
+                            " at most");
+  }
+  if (is_empty(attention.shape)) return run_empty(call, queue);
+  JAXFLASH_TRY(check_head_sizes(attention, 8));
+  ModBlocks blocks;
+  JAXFLASH_TRY(
+      start_mods(mods, Strips::kForward, attention, call.backward.workspace, queue, blocks));
+  Prepass prepass;
+  JAXFLASH_TRY(run_prepasses(call, queue, prepass));
+  prepass.plan.mod_blocks = blocks;
+  JAXFLASH_TRY(classify_blocks(attention, prepass.plan, queue));
+  Kernels<TangentCall> kernels = sm80::run_tangent;
+#ifdef JAXFLASH_HAS_SM90
+  if (is_on_hopper(attention, queue.device) &&
+      attention.shape.head_size <= sm90::kLargestTangentHead) {
+    kernels = sm90::run_tangent;
+  }
+#endif
+  return attention.mask.queries.segments ? run_isolated(call, prepass, kernels, queue)
+                                         : kernels(call, prepass, queue);
 }
 
 // Sequences with few queries have their keys split. The others go to the forward kernels, as a call

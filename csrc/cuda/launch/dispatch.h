@@ -29,5 +29,6 @@ struct Target {
 Status forward(const ForwardCall& call, const Mods& mods, Target target);
 Status backward(const BackwardCall& call, const Mods& mods, Target target);
 Status paged(const PagedCall& call, const Mods& mods, Target target);
+Status tangent(const TangentCall& call, const Mods& mods, Target target);
 
 }  // namespace jaxflash::cuda
