@@ -1,6 +1,7 @@
 """The GPU's kernels for forward mode."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 
 import jaxflash
 from jaxflash._native import loader
-from tests.support import hostile, tangents
+from tests.support import emulation, hostile, tangents
 from tests.support.cases import BF16, F16, F32, F64, assert_all_close, int32, normal, runs, tokens
 from tests.support.options import OPTIONS, options_for
 from tests.support.programs import lowered_text
@@ -52,7 +53,7 @@ def test_head_sizes(backend, dtype, sizes, name):
     [
         dict(queries=1, keys=600, heads=4, key_heads=2),
         dict(queries=140, keys=1),
-        pytest.param(dict(batch=3, queries=700, heads=12, key_heads=4), marks=pytest.mark.heavy),
+        pytest.param(dict(batch=3, queries=520, heads=12, key_heads=4), marks=pytest.mark.heavy),
     ],
     ids=["one query", "one key", "many items"],
 )
@@ -168,6 +169,18 @@ def test_the_gradient_of_a_tangent(backend):
     arrays = tokens(BF16, batch=1, queries=40)
     exact = gradients("xla", [array.astype(F32) for array in arrays])
     assert np.linalg.norm(gradients(backend, arrays) - exact) <= 2**-6 * np.linalg.norm(exact)
+
+
+@pytest.mark.emulate
+@on_tensor_cores
+def test_plain_calls_compile_nothing(backend, request, monkeypatch):
+    if not request.config.option.emulator:
+        pytest.skip("needs the emulator")
+    monkeypatch.setattr(emulation.compiler, "kernel", None)
+    attend = functools.partial(jaxflash.dot_product_attention, implementation=backend)
+    for dtype, size in ((BF16, 8), (F16, 64), (F16, 96), (BF16, 128)):
+        launches = emulation.launches(lambda *x: jax.jvp(attend, x, x), *tokens(dtype, size=size))
+        assert re.search(f"{backend}.*Tangent", launches[-1][0])
 
 
 @pytest.mark.parametrize(
