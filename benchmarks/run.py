@@ -23,7 +23,7 @@ from benchmarks.report.ratios import ratio_lines
 
 ALL_SUITES: dict[str, Sequence[Case | PagedCase]] = {**SUITES, **PAGED_SUITES}
 # These get three times the rounds: their ratios stand alone, with no mean to even out the noise.
-CLOSE_SUITES = ("spread", "trained", "workloads", "cpu-functions")
+CLOSE_SUITES = ("spread", "trained", "workloads", "functions", "short", "cpu-functions")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -33,6 +33,9 @@ class Case(BaseCase):
     documents: tuple[int, ...] = ()
     mask: bool = False  # a lower triangle, passed as an array
     bias: bool = False
+    trains_bias: bool = False  # whether its gradient is wanted
+    hidden_keys: int = 0  # how many last ones a mask array [B,1,1,S] hides
+    is_jvp: bool = False  # whether the result is the output's tangent, along those of all tokens
     prefix: int = 0  # how many first keys every query sees too, through a mask function
     table: bool = False  # a learned bias for each head and distance, through a score function
     first_keys: int = 0  # that a query sees beside its window, through a mask function
@@ -93,6 +96,7 @@ class Case(BaseCase):
         first = np.zeros_like(rows) if self.window is None else np.maximum(rows - self.window, 0)
         last = rows if self.is_causal or self.mask else np.full_like(rows, self.key_length - 1)
         last = np.maximum(last, self.prefix - 1)
+        last = np.minimum(last, self.key_length - 1 - self.hidden_keys)
         if self.documents:
             edges, ids = np.cumsum((0, *self.documents)), self.segment_ids()
             first, last = np.maximum(first, edges[ids]), np.minimum(last, edges[ids + 1] - 1)
@@ -128,9 +132,10 @@ class Case(BaseCase):
         return int((last - first + 1 + np.minimum(first, self.first_keys)).sum())
 
     def flops(self, mode: str) -> float:
-        """Of the visible pairs' two matrix products. Training counts as 3.5 forward passes."""
+        """Of the visible pairs' two matrix products. Training counts as 3.5 times, and jvp as 3."""
+        passes = 3.5 if mode == "training" else 3 if self.is_jvp else 1
         pairs = self.batch * self.heads * self.pairs()
-        return 2 * pairs * (self.head_size + self.value_size) * (3.5 if mode == "training" else 1)
+        return 2 * pairs * (self.head_size + self.value_size) * passes
 
     def checked_rows(self) -> np.ndarray:
         count = self.length if self.accuracy and self.length <= 2048 else min(self.length, 256)
@@ -151,6 +156,8 @@ class Case(BaseCase):
         }
         if self.bias:
             shapes["bias"] = (1, self.heads, self.length, self.length)
+        if self.is_jvp:
+            shapes |= {f"{name}_tangent": shapes[name] for name in TOKENS}
         if self.table:
             shapes["table"] = (self.heads, 2 * TABLE_REACH + 1)
         arrays = self.options()
@@ -191,6 +198,9 @@ class Case(BaseCase):
         arrays: Arrays = {}
         if self.mask:
             arrays["mask"] = jnp.tri(self.length, dtype=bool)[None, None]
+        if self.hidden_keys:
+            seen = jnp.arange(self.key_length) < self.key_length - self.hidden_keys
+            arrays["mask"] = jnp.tile(seen, (self.batch, 1, 1, 1))
         if self.documents:
             ids = jnp.asarray(self.segment_ids())
             arrays["segment_ids"] = jnp.tile(ids[None], (self.batch, 1))
@@ -226,6 +236,11 @@ def _sweep(head_size: int, value_size: int) -> list[Case]:
         for is_causal in (False, True)
         for length in (1024, 4096, 16384)
     ]
+
+
+def _unmasked(name: str, *shape: int, **fields: Any) -> Case:
+    batch, length, heads, size = shape
+    return _of_size(size, name, batch=batch, length=length, heads=heads, is_causal=False, **fields)
 
 
 _GROUPED = Case("grouped heads", batch=2, length=8192, heads=32, group=4)
@@ -282,7 +297,7 @@ SUITES = {
         Case("dropout", dropout_rate=0.1),
     ],
     "functions": [
-        replace(case, peers=(PLAIN,))
+        replace(case, peers=(PLAIN, "Flex"))
         for case in (
             Case("causal", as_functions=True),
             Case("ALiBi", alibi=True, as_functions=True),
@@ -295,6 +310,31 @@ SUITES = {
         )
     ],
     "unequal-heads": _sweep(192, 128),
+    "head-192": _sweep(192, 192),
+    "short": [
+        _unmasked("ViT-B", 256, 196, 12, 64),
+        _unmasked("DiT-XL", 128, 256, 16, 72),
+        _unmasked("length 64", 1024, 64, 12, 64),
+        _unmasked("77 keys", 16, 4096, 20, 64, keys=77),
+        _of_size(64, "gpt-oss", batch=2, length=8192, heads=64, group=8, window=127),
+    ],
+    "bias-gradient": [
+        replace(case, bias=True, trains_bias=True, peers=("cuDNN", "jax.nn"))
+        for case in (
+            _unmasked("Swin", 4096, 64, 4, 32),
+            _unmasked("AlphaFold", 384, 384, 4, 32, hidden_keys=24),
+            _unmasked("T5", 8, 2048, 16, 64),
+        )
+    ],
+    "jvp": [
+        replace(case, is_jvp=True, is_forward_only=True, peers=("jax.nn",))
+        for case in (
+            _unmasked("head 64", 4, 4096, 16, 64),
+            _of_size(128, "head 128, causal", heads=8),
+            _unmasked("length 256", 128, 256, 12, 64),
+            _unmasked("head 64, portable", 4, 4096, 16, 64, implementation="sm80"),
+        )
+    ],
     "accuracy": [
         _EXACT,
         replace(_EXACT, name="with outliers", spread=1, outliers=True),
@@ -310,7 +350,9 @@ SUITES = {
         _of_size(64, "length 577", batch=64, length=577, is_causal=False),
         Case("length 3000", batch=5, length=3000),
         Case("length 50000", batch=1, length=50000, heads=4),
-        _of_size(64, "77 keys", batch=16, keys=77, heads=20, is_causal=False),
+        _unmasked("length 144", 256, 144, 16, 48),
+        _of_size(64, "window 100", batch=4, length=3000, heads=24, group=3, window=99),
+        _unmasked("bias gradient", 16, 512, 12, 64, bias=True, trains_bias=True),
         Case("28 heads on 4", batch=2, heads=28, group=7),
         _of_size(72, is_causal=False),
         _of_size(80),

@@ -15,7 +15,8 @@ from benchmarks.core.cases import FP8, TOKENS, Arrays
 from benchmarks.core.errors import LIMITS, RESULTS, relative_errors
 from benchmarks.dense.cases import DROPOUT_SEED, TABLE_REACH, Case
 
-# On the device or fetched: lists of four under "tokens" and "unquantised", and arrays otherwise.
+# On the device or fetched: lists of four under "tokens", "tangents" and "unquantised",
+# and arrays otherwise.
 Samples = dict[str, Any]
 
 
@@ -60,6 +61,8 @@ def sample(
     parts: Samples = {"tokens": checked(output, query, key, value)}
     if "query_unquantised" in inputs:
         parts["unquantised"] = checked(output, *(inputs[f"{x}_unquantised"] for x in TOKENS))
+    if case.is_jvp:
+        parts["tangents"] = checked(output, *(inputs[f"{x}_tangent"] for x in TOKENS))
     if case.bias:
         parts["bias"] = inputs["bias"][:, heads][:, :, rows].astype("float32")
     if case.table:
@@ -103,6 +106,10 @@ def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> li
     kept = p * _dropout_keeps(case) / (1 - case.dropout_rate) if case.dropout_rate else p
 
     output = kept @ v
+    if case.is_jvp:
+        _, dq, dk, dv = parts["tangents"]
+        dx = scale * (dq @ k.mT + q @ dk.mT)
+        return [p * (dx - (p * dx).sum(axis=-1, keepdims=True)) @ v + p @ dv]
     if "training" not in case.modes:
         return [output]
     ds = slope * (kept * (do @ v.mT) - p * (output * do).sum(axis=-1, keepdims=True))

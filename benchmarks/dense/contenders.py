@@ -9,7 +9,7 @@ import jax
 import jaxflash
 from benchmarks.core.cases import FP8, Arrays
 from benchmarks.core.contender import OURS, PLAIN, Contender, Tensor, Tensors
-from benchmarks.dense import functions
+from benchmarks.dense import flex, functions
 from benchmarks.dense.cases import Case
 
 
@@ -82,6 +82,12 @@ def _fa3_jax(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
     return output.reshape(tokens[0].shape)
 
 
+def _fa3_full(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
+    from dew_flash_attn import flash_mha
+
+    return flash_mha(*tokens, is_causal=case.is_causal)
+
+
 def _fa3(case: Case, arrays: Tensors, *tokens: Tensor) -> Tensor:
     from fa3_fwd_interface import flash_attn_func, flash_attn_varlen_func
 
@@ -130,6 +136,11 @@ def _cudnn_takes(case: Case, platform: str) -> bool:
     return _on_tensor_cores(case, platform) and case.head_size == case.value_size  # as jax.nn asks
 
 
+def _fa3_full_takes(case: Case, platform: str) -> bool:
+    """Where the other builds of it have no backward pass."""
+    return _torch_takes(case, platform) and case.head_size == case.value_size > 128
+
+
 def _torch_takes(case: Case, platform: str) -> bool:
     is_dense = not (case.window or case.documents or case.mask or case.bias)
     return _on_tensor_cores(case, platform) and is_dense
@@ -141,7 +152,8 @@ def _fa2_takes(case: Case, platform: str) -> bool:
 
 
 def _unfused_takes(case: Case, platform: str) -> bool:
-    return case.dtype == "float32" or (case.accuracy and case.dtype != FP8)
+    is_rival = case.dtype == "float32" or case.trains_bias or case.is_jvp
+    return is_rival or (case.accuracy and case.dtype != FP8)
 
 
 def _fa3_jax_takes(case: Case, platform: str) -> bool:
@@ -157,6 +169,8 @@ PEERS: tuple[Contender[Case], ...] = (
     Contender("FA2", _torch_flash, _fa2_takes, "torch", is_torch=True),
     Contender("FA3", _fa3, _fa3_takes, "fa3_fwd", is_torch=True, modes=("forward",)),
     Contender("FA3-JAX", _fa3_jax, _fa3_jax_takes, "flash_attn3_jax"),
+    Contender("FA3-full", _fa3_full, _fa3_full_takes, "dew_flash_attn"),
+    Contender("Flex", flex.attend, flex.takes, "torch", is_torch=True),
     Contender("jax.nn", _unfused, _unfused_takes),
     Contender(
         "PyTorch",

@@ -22,6 +22,8 @@ def step(entry: Entry[Case], case: Case, arrays: Tensors) -> tuple[Tensor, ...]:
     """The output, and in training the gradients too."""
     attend = partial(entry.contender.attend, case, arrays)
     tokens = [arrays[name] for name in TOKENS]
+    if case.is_jvp:
+        return (jax.jvp(attend, tokens, [arrays[f"{name}_tangent"] for name in TOKENS])[1],)
     if entry.mode == "forward":
         return (attend(*tokens),)
     if entry.contender.is_torch:
@@ -33,7 +35,8 @@ def step(entry: Entry[Case], case: Case, arrays: Tensors) -> tuple[Tensor, ...]:
     def trained(tokens: list[Tensor], weights: Tensors) -> Tensor:
         return entry.contender.attend(case, arrays | weights, *tokens)
 
-    output, pullback = jax.vjp(trained, tokens, {"table": arrays["table"]} if case.table else {})
+    names = ["table"] * case.table + ["bias"] * case.trains_bias
+    output, pullback = jax.vjp(trained, tokens, {name: arrays[name] for name in names})
     of_tokens, of_weights = pullback(arrays["cotangent"])
     return (output, *of_tokens, *of_weights.values())
 

@@ -14,7 +14,7 @@ from benchmarks.core.records import (
     speeds_by_spread,
 )
 
-SWEEPS = ("grid", "portable", "unequal-heads", "fp8")  # whose cases are of one kind
+SWEEPS = ("grid", "portable", "unequal-heads", "head-192", "fp8")  # whose cases are of one kind
 AVERAGED = (*SWEEPS, "spread", "trained", "untuned")
 OWN_SPREADS = ("spread-kernels", "spread-decode")  # which compare us with ourselves
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks.core.contender import FP8_CACHE, MODES, OURS
+from benchmarks.core.contender import FP8_CACHE, MODES, OURS, OWN
 from benchmarks.report.page import Table, read, start_of, tables_in
 
 # For each row of the summary: its label, its suite, and how the titles of its tables begin.
@@ -17,6 +17,11 @@ BESIDE_PEERS = (
     ("A trained model", "trained", ""),
     ("Grouped heads, masks, bias", "workloads", ""),
     ("Head size 192/128", "unequal-heads", ""),
+    ("Head size 192", "head-192", ""),
+    ("Few keys", "short", ""),
+    ("A bias and its gradient", "bias-gradient", ""),
+    ("`jvp`, beside `jax.nn`", "jvp", ""),
+    ("Mask functions, beside FlexAttention", "functions", ""),
     ("Untuned shapes", "untuned", ""),
     ("A whole training step", "model", ""),
     ("Portable kernels, beside FA2", "portable", ""),
@@ -80,7 +85,7 @@ def _link(page: str, label: str, suite: str) -> str:
 def _peers_table(page: str) -> Table:
     rows = []
     for label, suite, title in BESIDE_PEERS:
-        if ratios := list(_ratios(page, suite, title)):
+        if ratios := [x for x in _ratios(page, suite, title) if x.other not in OWN]:
             cudnn = [ratio for ratio in ratios if ratio.other == "cuDNN"]
             spans = [_lowest_of_each_case(some, mode) for mode in MODES for some in (cudnn, ratios)]
             rows.append([_link(page, label, suite), *map(_speeds, spans)])
@@ -91,7 +96,7 @@ def _peers_table(page: str) -> Table:
 def _own_table(page: str) -> Table:
     rows = []
     for label, suite, title in BESIDE_OURSELVES:
-        if ratios := list(_ratios(page, suite, title)):
+        if ratios := [x for x in _ratios(page, suite, title) if x.other != "Flex"]:
             spans = [_span(_lowest_of_each_case(ratios, mode)) for mode in MODES]
             rows.append([_link(page, label, suite), *spans, min(ratios).case])
     return Table(["Our speed over our own", "Forward", "Training", "Slowest"], rows)

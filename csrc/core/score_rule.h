@@ -128,7 +128,8 @@ struct Doubts {
 //   take_slope(pair, slope)   gets the logit's derivative by the scaled dot product, unless it is 1
 //
 // A back end that runs users' functions (core/program.h) also has `has_score_mod()` and
-// `apply_score_mod()`. It takes their derivative itself, between the softmax's and the bias's.
+// `apply_score_mod()`, or `apply_score_mod(factor)` if it multiplies first. It takes their
+// derivative itself, between the softmax's and the bias's.
 template <class Real, unsigned kOptions = kAnyOptions>
 class ScoreRule {
  public:
@@ -204,7 +205,10 @@ class ScoreRule {
       });
     }
 
-    if constexpr (requires { pairs.apply_score_mod(); }) {
+    if constexpr (requires { pairs.apply_score_mod(factor); }) {
+      pairs.apply_score_mod(factor);
+      factor = 1;
+    } else if constexpr (requires { pairs.apply_score_mod(); }) {
       if (pairs.has_score_mod()) {
         if (kDefers || factor != 1) apply_factor();
         pairs.apply_score_mod();

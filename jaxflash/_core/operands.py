@@ -99,7 +99,7 @@ LAYOUTS = {
     "first_queries": Layout(""),  # The caller's index of the first query, beside `blocks`,
     "first_keys": Layout(""),  # and of the first key, in plain JAX's loop over pages.
     "output": Layout("TNV", broadcasts=False, differentiable=True),
-    "lse": Layout("NT", broadcasts=False, differentiable=True),
+    "lse": Layout("NT", broadcasts=False, differentiable=True, keeps_plain=True),
     "output_remainder": Layout("TNV", broadcasts=False),  # See _core/remainders.py.
     "lse_remainder": Layout("NT", broadcasts=False),
     # Sharded like the queries, these tell a device which of them it holds.

@@ -12,6 +12,7 @@ import numpy as np
 from jaxflash._core import jax_private, pages
 from jaxflash._core.operands import (
     FP8,
+    OPEN_WINDOW,
     PER_SCORE,
     RESULTS,
     TANGENT,
@@ -43,7 +44,6 @@ _SCRATCH = ("workspace", "query_accumulator")
 _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
-_LARGEST_ACCUMULATED_HEAD = 128  # on Hopper
 _LARGEST_TANGENT_VALUE = 128
 _ARCHITECTURES: dict[str | None, int] = {"sm80": 80, "sm90": 90}
 
@@ -146,16 +146,8 @@ def _fused_backward(
         types[name] = jax.ShapeDtypeStruct(mods.captures[primal_of(name)].shape, real)
 
     if platform == "cuda":
-        one_kernel = (
-            types.keys() == {"query_gradient", *_KEY_GRADIENTS, *mods.gradients.values()}
-            and query.dtype.itemsize == 2
-            and (
-                max(head_size, value.shape[3]) <= _LARGEST_ACCUMULATED_HEAD or _is_portable(options)
-            )
-            and not options.deterministic
-        )
         types["workspace"] = workspace.backward(buffers, mods)
-        if one_kernel:
+        if _accumulates(buffers, types, options):
             shape = (batch, heads, ceiling(queries, 16) * 16, head_size)
             types["query_accumulator"] = jax.ShapeDtypeStruct(shape, real)
     # The CPU's sums have one order whatever is asked.
@@ -207,6 +199,34 @@ def _tangent(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
         parts.append(_fence(platform, _call(loader.TANGENT_TARGET, part, types, attributes, mods)))
     flat = parts[0] | {"output_tangent": jnp.concatenate([x["output_tangent"] for x in parts], -1)}
     return {name: _unflatten(name, flat[name], arrays) for name in results}
+
+
+def _accumulates(buffers: Arrays, types: Types, options: Options) -> bool:
+    """Whether a GPU's kernel that owns keys can add up the query's gradient too."""
+    query, value = buffers["query"], buffers["value"]
+    if (
+        not {"query_gradient", *_KEY_GRADIENTS} <= types.keys()
+        or query.dtype.itemsize != 2
+        or "scale_gradient" in types
+        or ("bias_gradient" in types and options.softcap)
+    ):
+        return False
+    if _is_portable(options):
+        return not options.deterministic
+    if options.deterministic and (
+        options.window_left < OPEN_WINDOW
+        or options.mask_mod
+        or buffers.keys() & {"windows", "query_segments", "mask"}
+    ):
+        return False
+    largest_head = 192 if _has_no_options(buffers, options) else 128
+    return query.shape[3] <= largest_head and value.shape[3] <= 128
+
+
+def _has_no_options(arrays: Arrays, options: Options) -> bool:
+    """Whether a GPU's plain kernels serve. They can take a mask function."""
+    has_others = any(name in arrays for name in (*PER_SCORE, "dropout_seeds"))
+    return has_plain_scores(arrays, options) and not has_others
 
 
 def _call(

@@ -75,14 +75,14 @@ void copy_box(const Statement& s, Warp& warp, int lane) {
   settle(barrier);
 }
 
-void add_floats(const Statement& s, Warp& warp, int lane) {
+void write_floats(const Statement& s, Warp& warp, int lane) {
   const auto bytes = warp.get<uint32_t>(s.slot(2), lane);
   auto* const to =
       reinterpret_cast<float*>(global_memory(warp.address(s.operands[0], lane), bytes, true, 16));
   auto* const from =
       reinterpret_cast<float*>(warp.block->memory(warp.address(s.operands[1], lane), bytes, 16));
-  warp.bulk_copies.add([=] {
-    for (size_t i = 0; i < bytes / sizeof(float); ++i) to[i] += from[i];
+  warp.bulk_copies.add([=, adds = s.has("add")] {
+    for (size_t i = 0; i < bytes / sizeof(float); ++i) to[i] = adds ? to[i] + from[i] : from[i];
   });
 }
 
@@ -94,10 +94,11 @@ Action bulk_copy(const Statement& s) {
   if (s.has("commit_group")) return [](Warp& warp) { warp.bulk_copies.commit(); };
   if (s.has("wait_group"))
     return [&s](Warp& warp) { warp.bulk_copies.wait(warp.get<int>(s.slot(0), 0)); };
-  const auto run = s.name() == "mbarrier"              ? use_barrier
-                   : s.has("5d")                       ? copy_box
-                   : s.has("add") && s.type() == "f32" ? add_floats
-                                                       : nullptr;
+  const bool writes = s.has("reduce") ? s.has("add") && s.type() == "f32" : s.has("bulk_group");
+  const auto run = s.name() == "mbarrier" ? use_barrier
+                   : s.has("5d")          ? copy_box
+                   : writes               ? write_floats
+                                          : nullptr;
   if (!run) return {};
   return [&s, run](Warp& warp) { warp.each([&](int lane) { run(s, warp, lane); }); };
 }

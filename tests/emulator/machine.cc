@@ -15,10 +15,12 @@ struct Instruction {
   const Statement& statement;
   Action action;  // null for a branch or a return
   bool is_collective;
+  bool yields;  // to the other warps
 };
 
 Action action_for(const Statement& statement) {
   if (statement.name() == "bra" || statement.name() == "ret") return {};
+  if (statement.name() == "nanosleep") return [](Warp&) {};
   for (const auto kind : {bulk_copy, matrix_instruction, collective, memory_access, arithmetic}) {
     if (Action action = kind(statement)) return action;
   }
@@ -32,7 +34,8 @@ struct Program {
   explicit Program(Source parsed) : source(std::move(parsed)) {
     for (const Statement& statement : source.statements) {
       const bool is_collective = statement.has("sync") || statement.name() == "bar";
-      instructions.push_back({statement, action_for(statement), is_collective});
+      instructions.push_back(
+          {statement, action_for(statement), is_collective, statement.name() == "nanosleep"});
     }
   }
 };
@@ -73,7 +76,7 @@ class Walker {
   // Goes on to a branch, or for one instruction if other lanes are elsewhere.
   bool follow(size_t& at, uint32_t lanes) {
     do {
-      const auto& [statement, action, is_collective] = program_->instructions[at];
+      const auto& [statement, action, is_collective, yields] = program_->instructions[at];
       warp_.active = lanes & guarded(statement.guard);
       if (!action) {
         if (statement.name() == "bra") go(warp_.slots[statement.slot(0)][0], warp_.active);
@@ -88,6 +91,7 @@ class Walker {
         throw std::runtime_error(error.what() + (" at " + statement.text));
       }
       if (std::exchange(warp_.is_waiting, false)) return go(at, lanes), false;
+      if (yields) return go(at + 1, lanes), false;
       ++at;
     } while (paths_.empty());
     return go(at, lanes), true;

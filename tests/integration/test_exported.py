@@ -106,7 +106,7 @@ PROGRAMS = {
 }
 FILES = [(name, platform) for name in PROGRAMS for platform in ("cpu", "cuda")]
 PROGRAMS["functions"] = functions
-FILES.append(("functions", "cpu"))
+FILES += [("functions", "cpu"), ("functions", "cuda")]
 
 
 @pytest.mark.parametrize(

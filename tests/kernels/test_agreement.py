@@ -160,22 +160,68 @@ def test_hopper_gets_fp8_only_for_its_fp8_kernel(backend, options):
     assert bool(count(launches, "fp8")) == is_plain
 
 
+ALL_THREE = (0, 1, 2)
+REPEATS = {"deterministic_backward": True}
+
+
 @dry_run
 @pytest.mark.emulate
 @on_tensor_cores
 @pytest.mark.parametrize(
-    ("sizes", "argnums", "deterministic"),
+    ("sizes", "argnums", "options", "fusers"),
     [
-        *((sizes, (0, 1, 2), False) for sizes in [(128, 128), (136, 128), (64, 136), (256, 256)]),
-        *(((64, 64), argnums, False) for argnums in [(0,), (1, 2), (0, 2), (0, 1, 2, 3)]),
-        ((64, 64), (0, 1, 2), True),
+        ((128, 128), ALL_THREE, {}, "sm90 sm80"),
+        ((136, 128), ALL_THREE, {}, "sm90 sm80"),
+        ((136, 128), ALL_THREE, {"softcap": 3.0}, "sm80"),
+        *((sizes, ALL_THREE, {}, "sm80") for sizes in [(200, 64), (64, 136), (256, 256)]),
+        ((64, 64), (0,), {}, ""),
+        ((64, 64), (1, 2), {}, ""),
+        ((64, 64), (0, 2), {}, "sm90 sm80"),
+        ((64, 64), (0, 1, 2, 3), {}, "sm90 sm80"),
+        ((64, 64), (0, 1, 2, 3), {"softcap": 3.0}, ""),
+        ((64, 64), ALL_THREE, REPEATS | {"is_causal": True}, "sm90"),
+        ((64, 64), ALL_THREE, REPEATS | {"local_window_size": 9}, ""),
+        ((64, 64), ALL_THREE, REPEATS | {"local_window_size": np.array(9, np.int32)}, ""),
+        ((64, 64), ALL_THREE, REPEATS | FP8_OPTIONS["segments"], ""),
+        ((64, 64), ALL_THREE, REPEATS | FP8_OPTIONS["mask"], ""),
     ],
-    ids=str,
 )
-def test_the_query_accumulator_is_passed_where_it_is_used(backend, sizes, argnums, deterministic):
-    attend = training(backend, argnums, deterministic_backward=deterministic)
-    arrays = (*zeros(BF16, size=sizes[0], value_size=sizes[1]), jnp.zeros((200, 200), BF16))
+def test_the_query_accumulator_is_passed_where_it_is_used(backend, sizes, argnums, options, fusers):
+    attend = training(backend, argnums, **options)
+    arrays = zeros(BF16, size=sizes[0], value_size=sizes[1])
+    if 3 in argnums:
+        arrays += (jnp.zeros((200, 200), BF16),)
     is_passed = "query_accumulator" in jax.jit(attend).lower(*arrays).as_text()
-    assert is_passed == bool(count(emulation.launches(attend, *arrays), "convert_dq"))
-    if argnums == (0, 1, 2) and not deterministic:
-        assert is_passed == (backend == "sm80" or max(sizes) <= 128)
+    is_used = count(emulation.launches(attend, *arrays), "convert_dq") > 0
+    assert is_passed == is_used == (backend in fusers)
+
+
+@dry_run
+@pytest.mark.emulate
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize(
+    ("sizes", "options", "is_short"),
+    [
+        (dict(batch=256, queries=64, keys=256), {}, True),
+        (dict(batch=256, queries=64, keys=257), {}, False),
+        (dict(batch=255, queries=64, keys=256), {}, False),
+        (dict(batch=256, queries=64, keys=64, size=104), {}, False),
+        (dict(queries=8192, keys=8192), {"local_window_size": (177, 0)}, True),
+        (dict(queries=8192, keys=8192), {"local_window_size": (178, 0)}, False),
+        (dict(queries=8192, keys=64), FP8_OPTIONS["dropout"], False),
+    ],
+)
+def test_many_queries_that_see_few_keys_get_the_short_kernel(backend, sizes, options, is_short):
+    launches = check_workspace(forward(backend, **options), *zeros(BF16, **sizes))
+    assert count(launches, "short_forward") == is_short
+
+
+@dry_run
+@pytest.mark.emulate
+@on_tensor_cores
+@pytest.mark.parametrize("length", [200, 2**15])
+def test_the_workspace_holds_a_mask_functions_blocks(backend, length, monkeypatch):
+    """Too little would be an error. The longer call's blocks have to grow."""
+    monkeypatch.setattr(emulation.compiler, "kernel", lambda *_: ("entry", b"\n.target\n"))
+    attend = training(backend, mask_mod=lambda b, h, q_idx, kv_idx: q_idx + h >= kv_idx + length)
+    assert emulation.launches(attend, *zeros(BF16, 1, 4 * length, 4 * length, size=8))

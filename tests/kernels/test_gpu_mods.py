@@ -91,6 +91,49 @@ def test_a_long_function_under_a_cap_with_a_bias(backend, dtype):
     assert_all_close(actual, expected | {"bias": expected["bias"].map(lambda x: x / 2)})
 
 
+DISTANCES = {
+    "absolute": lambda score, i, j: score - 0.02 * jnp.abs(i - j).astype(F32),
+    "behind": lambda score, i, j: 0.02 * (j - i).astype(F32) + score,
+    "ahead": lambda score, i, j: 0.02 * (i - j).astype(F32) - score,
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "offset"),
+    [
+        pytest.param("sm90", "absolute", 0, marks=pytest.mark.sanitize),
+        ("sm90", "behind", 2**23 - 200),
+        ("sm90", "ahead", 37),
+        ("sm80", "absolute", 37),
+        ("sm80", "ahead", -37),
+    ],
+)
+def test_a_distance_that_is_added_to_the_score(backend, name, offset):
+    """These take shortcuts. Where the offset is large, so is every logit."""
+    arrays, function = tokens(BF16, 1, 200, 300), DISTANCES[name]
+    _, _, i, j = grid(1, 2, 200, 300)
+    bias = np.asarray(function(np.float32(0), jnp.int32(i + offset), jnp.int32(j)))
+    options = dict(score_mod=lambda score, b, h, i, j: function(score, i, j), query_offset=offset)
+    scale = (-1 if name == "ahead" else 1) / 8
+    assert_all_close(run(backend, *arrays, **options), expect(*arrays, bias=bias, scale=scale))
+
+
+@pytest.mark.backends("sm90", "sm80")
+@pytest.mark.parametrize(
+    "options", [{}, dict(local_window_size=(333, 90), query_offset=5)], ids=["alone", "window"]
+)
+def test_powers_of_two_in_aligned_tiles(backend, options):
+    arrays = tokens(BF16, 1, 700, size=128)
+
+    def near(b, h, i, j):
+        return (abs(i // 128 - j // 128) <= 1) & (abs(i % 128 - j % 128) <= 6)
+
+    _, _, i, j = grid(1, 2, 700, 700)
+    mask = near(0, 0, i + options.get("query_offset", 0), j)
+    actual = run(backend, *arrays, mask_mod=near, **options)
+    assert_all_close(actual, expect(*arrays, mask=mask, **options))
+
+
 @pytest.mark.backends("sm90", "sm80")
 def test_buckets_that_most_tiles_share(backend):
     """A tile far from the diagonal has one bucket. Nearer ones run the long function."""

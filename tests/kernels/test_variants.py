@@ -1,8 +1,8 @@
 """Every variant of the tensor-core kernels, with the problems that tiles and schedules make hard.
 
 A variant is a set of kernels, a class of head sizes, a dtype and a score path. Its backward pass is
-fused, or split when it must be deterministic, when few gradients are wanted or, on Hopper, when
-heads are wide.
+fused, or split when few gradients are wanted or, on Hopper, when heads are wide. One that must be
+deterministic is split too, or on Hopper ordered if its mask allows.
 """
 
 import itertools
@@ -16,20 +16,19 @@ from tests.support.cases import (
     F32,
     F64,
     TOKENS,
-    assert_all_close,
     check,
     coin,
     cotangents,
-    expect,
     gradients_of,
     int32,
     on,
     run,
     tokens,
 )
+from tests.support.copies import check_copies
 from tests.support.options import each_of, options_for
 
-CLASSES = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+CLASSES = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 KERNELS = ("sm90", "sm80", "sm80_small")
 EDGES = (16, 32, 48, 64, 80, 128, 176, 192)
 
@@ -44,7 +43,7 @@ def variants(kernels=KERNELS, classes=CLASSES, splits=(False, True)):
             marks=[pytest.mark.small_tiles] if name.endswith("_small") else [],
         )
         for name, (size, value_size), is_split in itertools.product(kernels, classes, splits)
-        if is_split or size <= 128 or name != "sm90"
+        if (is_split or value_size <= 128 if name == "sm90" else value_size != 192)
     ]
     return pytest.mark.parametrize(("backend", "sizes", "is_split"), cases)
 
@@ -186,25 +185,6 @@ def uneven(name):
     }[name]
 
 
-def check_copies(backend, count, inputs, **options):
-    """Checks a batch of `count` entries, drawn from the few that the reference computes."""
-    order = np.random.default_rng(0).integers(len(inputs[0]), size=count)
-    options["cotangent"] = cotangents(inputs[0], inputs[2])[0]
-    copied = {name: x[order] if isinstance(x, np.ndarray) else x for name, x in options.items()}
-    actual = run(backend, *(array[order] for array in inputs), **copied)
-    expected = expect(*inputs, **options)
-    copies = [np.flatnonzero(order == entry) for entry in range(len(inputs[0]))]
-    try:  # If the least and the greatest of each element's copies are right, all are.
-        for extreme in (np.min, np.max):
-            bounds = {
-                name: np.stack([extreme(x[each].astype(F32), 0) for each in copies]).astype(x.dtype)
-                for name, x in actual.items()
-            }
-            assert_all_close(bounds, expected)
-    except AssertionError:  # Say which copies are wrong.
-        assert_all_close(actual, {name: expected[name].map(lambda x: x[order]) for name in actual})
-
-
 @pytest.mark.heavy
 @each_persistent_variant
 @pytest.mark.parametrize("name", ["full", "causal", "lengths", "general"])
@@ -216,8 +196,11 @@ def test_each_block_takes_several_items(backend, sizes, is_split, name):
 @pytest.mark.heavy
 @each_persistent_variant
 def test_each_block_takes_many_short_items(backend, sizes, is_split):
-    inputs = tokens(BF16, batch=5, queries=20, keys=30, heads=1, **sizes)
-    check_copies(backend, 1500, inputs, deterministic_backward=is_split)
+    inputs = tokens(BF16, batch=5, queries=20, keys=260, heads=1, **sizes)
+    lengths = int32(30, 30, 7, 30, 260)
+    check_copies(
+        backend, 1500, inputs, deterministic_backward=is_split, key_value_seq_lengths=lengths
+    )
 
 
 @pytest.mark.heavy
@@ -234,7 +217,7 @@ def test_blocks_sum_over_grouped_heads(backend, sizes, is_split, count):
 @pytest.mark.parametrize("count", [8, pytest.param(110, marks=pytest.mark.heavy)])
 def test_the_last_heads_share_a_tail(backend, sizes, is_split, count):
     """The shortest tiles of some heads, but not of all, are left to the end."""
-    inputs = tokens(BF16, batch=1, queries=2100, keys=16, heads=1, **sizes)
+    inputs = tokens(BF16, batch=1, queries=2100, keys=260, heads=1, **sizes)
     check_copies(backend, count, inputs, is_causal=True)
 
 
@@ -254,6 +237,34 @@ def test_the_first_tile_is_the_short_one(backend, sizes, is_split, queries, name
 def test_a_block_takes_a_second_item(backend, sizes, is_split):
     inputs = tokens(BF16, batch=5, queries=20, keys=30, heads=1, **sizes)
     check_copies(backend, 300, inputs, is_causal=True, deterministic_backward=is_split)
+
+
+@pytest.mark.emulate
+@pytest.mark.sanitize
+@variants(["sm90"], [(64, 64), (128, 128), (192, 128)])
+def test_the_first_tile_of_keys_stores_for_every_query(backend, sizes, is_split):
+    """The offset puts the later tiles' steps out of line with the first's."""
+    inputs = tokens(BF16, batch=1, queries=280, keys=400, key_heads=1, **sizes)
+    check(backend, *inputs, is_causal=True, query_offset=23, deterministic_backward=is_split)
+
+
+@pytest.mark.heavy
+@variants(["sm90", "sm80"], [(64, 64)], [False])
+def test_batch_entries_take_turns_on_a_large_bias(backend, sizes, is_split):
+    query, key, value = tokens(BF16, batch=3, queries=1040, heads=4, key_heads=2, size=16)
+    options = options_for("bias_shared", query, key)
+    check(backend, query, key, value, is_causal=True, wrt=(*TOKENS, "bias"), **options)
+
+
+@pytest.mark.heavy
+@variants(["sm90"], [(64, 64), (128, 128), (192, 128)], [True])
+@pytest.mark.parametrize("name", ["full", "causal_offsets", "lengths", "window", "segments"])
+def test_long_chains_of_tiles_repeat_bit_for_bit(backend, sizes, is_split, name):
+    query, key, value = tokens(BF16, queries=3000, heads=6, key_heads=3, **sizes)
+    options = options_for(name, query, key) | dict(deterministic_backward=True)
+    assert (
+        len({run(backend, query, key, value, **options)["query"].tobytes() for _ in range(3)}) == 1
+    )
 
 
 @pytest.mark.heavy

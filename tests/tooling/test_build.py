@@ -244,6 +244,15 @@ def test_uv_rebuilds_for_the_settings_that_the_setup_script_does():
     assert variables == {key["env"] for key in keys if "env" in key}
 
 
+def test_architectures_share_a_ptx_only_where_the_sources_do_not_differ():
+    sources = "".join(path.read_text() for path in (ROOT / "csrc").rglob("*.*"))
+    conditions = set(re.findall(r"__CUDA_ARCH\w*\b(?: *[<>=!]+ *\d+)?", sources))
+    cmake = (ROOT / "cmake" / "cuda.cmake").read_text()
+    changes = re.search(r"change IN ITEMS ([\d ]+)", cmake)[1].split()
+    known = {f"__CUDA_ARCH__ {sign} {change}0" for change in changes for sign in (">=", "<")}
+    assert conditions - known == {"__CUDA_ARCH__"}
+
+
 def test_the_cuda_module_names_its_toolkit():
     if loader._cuda() is None:
         pytest.skip("needs a CUDA build")

@@ -124,22 +124,22 @@ bool is_on_hopper(const Attention& attention, const Device& device) {
 // Whether blocks that own keys can add up the query's gradient too.
 bool can_accumulate(const BackwardCall& call, const Device& device) {
   const Attention& attention = call.attention;
-  const int width = larger(attention.shape.head_size, attention.shape.value_size);
-  return uses_tensor_cores(attention) && !call.bias_gradient.data && !call.scale_gradient &&
-         !call.deterministic &&
-         (!is_on_hopper(attention, device) || sm90::can_pair({width, width}));
+  if (!uses_tensor_cores(attention) || call.scale_gradient) return false;
+  if (call.bias_gradient.data && has_option(attention, kSoftcap)) return false;
+  if (!is_on_hopper(attention, device)) return !call.deterministic;
+  return sm90::can_accumulate(attention) &&
+         (!call.deterministic || sm90::can_order(attention.mask));
 }
 
 template <class Call>
 Status run_on_tensor_cores(const Call& call, const Prepass& prepass, const Queue& queue) {
   const Attention& attention = call.attention;
-  const auto run_family = [&](auto family) { return family.run(call, prepass, queue); };
 #ifdef JAXFLASH_HAS_SM90  // Otherwise `check_device` has refused every Hopper GPU.
   if (is_on_hopper(attention, queue.device)) {
     const Pages& pages = prepass.plan.pages;
     if (attention.key_dtype != DType::kFloat8 &&
         (!pages.tables || pages.size() >= sm90::kSmallestPage)) {
-      return with_family<sm90::Family>(attention, run_family);
+      return sm90::run(call, prepass, queue);
     }
     if constexpr (std::is_same_v<Call, ForwardCall>) {
       if (attention.dtype == DType::kFloat8 && sm90::takes_fp8(attention, prepass.spare)) {
@@ -148,7 +148,8 @@ Status run_on_tensor_cores(const Call& call, const Prepass& prepass, const Queue
     }
   }
 #endif
-  return with_family<sm80::Family>(attention, run_family);
+  return with_family<sm80::Family>(attention,
+                                   [&](auto family) { return family.run(call, prepass, queue); });
 }
 
 template <class Call>
@@ -187,6 +188,7 @@ Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_unit
   ModBlocks blocks;
   JAXFLASH_TRY(start_mods(mods, kIsForward ? Strips::kForward : Strips::kBackward, attention,
                           call.workspace, queue, blocks));
+  Prepass prepass;
   if constexpr (kIsForward) {
     if (!uses_tensor_cores(attention) && has_option(attention, kDescales)) {
       return invalid_argument("on a GPU, descales need tokens of 8 or 16 bits");
@@ -195,11 +197,13 @@ Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_unit
       WorkspaceAllocator allocator(call.workspace);
       return decode::run(call, {.split_queries = attention.shape.queries}, {}, allocator, queue);
     }
-  } else if (!can_accumulate(call, queue.device)) {
-    call.query_accumulator = nullptr;
+    JAXFLASH_TRY(run_prepasses(call, queue, prepass));
+  } else {
+    if (!can_accumulate(call, queue.device)) call.query_accumulator = nullptr;
+    const bool may_order = call.query_accumulator && is_on_hopper(attention, queue.device);
+    JAXFLASH_TRY(
+        run_prepasses(call, may_order ? sm90::dq_order_of(call) : DqOrder{}, queue, prepass));
   }
-  Prepass prepass;
-  JAXFLASH_TRY(run_prepasses(call, queue, prepass));
   prepass.plan.mod_blocks = blocks;
   JAXFLASH_TRY(classify_blocks(attention, prepass.plan, queue));
   const Kernels<Call> kernels =

@@ -20,15 +20,16 @@ inline constexpr std::array<HeadDims, 5> kAllHeadDims{
     {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}};
 
 // Calls `run(family)` with the narrowest family that fits.
-template <template <class, int, int> class Family, size_t kIndex = 0, class Run>
+template <template <class, int, int> class Family, const auto& kChoices = kAllHeadDims,
+          size_t kIndex = 0, class Run>
 Status with_family(const Attention& attention, Run run) {
   const Shape& shape = attention.shape;
-  if constexpr (kIndex == kAllHeadDims.size()) {
+  if constexpr (kIndex == kChoices.size()) {
     return unsupported("no kernel takes head sizes ", shape.head_size, " and ", shape.value_size);
   } else {
-    constexpr HeadDims kHeadDims = kAllHeadDims[kIndex];
+    constexpr HeadDims kHeadDims = kChoices[kIndex];
     if (shape.head_size > kHeadDims.head || shape.value_size > kHeadDims.value) {
-      return with_family<Family, kIndex + 1>(attention, run);
+      return with_family<Family, kChoices, kIndex + 1>(attention, run);
     }
     if (attention.dtype == DType::kFloat16) {
       return run(Family<__half, kHeadDims.head, kHeadDims.value>{});
@@ -42,12 +43,15 @@ Status with_family(const Attention& attention, Run run) {
 Status convert_dq(const BackwardCall& call, int* is_spoiled, const Queue& queue);
 
 // Splits a backward call. `by_keys(call, queue)` computes the key's and the value's gradients, and
-// adds to the query accumulator if there is one. `by_queries(call, queue)` computes the others.
+// the query's and the bias's if there is a query accumulator. `by_queries(call, queue)` computes
+// the others.
 template <class ByKeys, class ByQueries>
 Status run_backward(BackwardCall call, int* is_spoiled, const Queue& queue, ByKeys by_keys,
                     ByQueries by_queries) {
   if (call.key_gradient.data) {
-    JAXFLASH_TRY(by_keys(call, queue.followed(call.query_gradient.data)));
+    BackwardCall part = call;
+    if (!call.query_accumulator) part.bias_gradient = {};
+    JAXFLASH_TRY(by_keys(part, queue.followed(call.query_gradient.data)));
     call.adds_to_captures = false;
   }
   if (call.query_accumulator) return convert_dq(call, is_spoiled, queue);

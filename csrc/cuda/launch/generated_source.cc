@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/score_rule.h"
+#include "cuda/launch/simplified_program.h"
 
 namespace jaxflash::cuda {
 namespace {
@@ -83,7 +84,9 @@ struct PrintedProgram {
   int sums = 0;
 
   PrintedProgram(const Specialization& call, Option option) {
-    const Program program = program_of(call, option);
+    const std::vector<Instruction> instructions =
+        simplified(program_of(call, option), call.positions);
+    const Program program{instructions.data(), static_cast<int>(instructions.size())};
     const std::vector<bool> none(program.size);
     const std::vector<bool> by_pair = option == kScoreMod ? find_by_pair(program) : none;
     cost = cost_of(program, none);
@@ -117,7 +120,7 @@ struct PrintedProgram {
 }  // namespace
 
 std::string Specialization::key() const {
-  std::string key = std::to_string(options) + (has_small_positions ? 's' : '-');
+  std::string key = std::to_string(options) + ' ' + std::to_string(static_cast<int>(positions));
   for (const Program& program : {program_of(*this, kMaskMod), program_of(*this, kScoreMod)}) {
     key += ' ' + std::to_string(program.size) + ' ';
     key.append(reinterpret_cast<const char*>(program.instructions),
@@ -149,7 +152,7 @@ std::string generate_source(const KernelSource& kernel, const Specialization& ca
        << "#define JAXFLASH_MASK_COST " << mask.cost << "\n"
        << "#define JAXFLASH_SCORE_COST " << score.cost << "\n"
        << "#define JAXFLASH_UNIFORM_COST " << score.uniform_cost << "\n"
-       << "#define JAXFLASH_HAS_SMALL_POSITIONS " << call.has_small_positions << "\n"
+       << "#define JAXFLASH_POSITIONS " << static_cast<int>(call.positions) << "\n"
        << "#define JAXFLASH_SUMS " << score.sums << "\n"
        << "#include \"cuda/kernels/common/nvrtc_prelude.cuh\"\n"
        << "#include \"" << kernel.header << "\"\n"

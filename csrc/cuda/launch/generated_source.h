@@ -6,13 +6,14 @@
 #include <typeinfo>
 
 #include "core/program.h"
+#include "cuda/kernels/common/shortcuts.h"
 
 namespace jaxflash::cuda {
 
 // What a kernel's code takes from a call.
 struct Specialization {
-  const Mods* mods = nullptr;        // null if it has no functions
-  bool has_small_positions = false;  // all known to be from 0 to kMaxAxis
+  const Mods* mods = nullptr;  // null if it has no functions
+  Positions positions = Positions::kAny;
   unsigned options = 0;  // see core/score_rule.h. A function that is not among them is left out.
 
   // Equal only if the sources are, and quicker to make.

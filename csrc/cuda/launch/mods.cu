@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kLeastShift = 6;
 constexpr int kBytesPerToken = 16;  // of each head, that the table of blocks may take
-constexpr int kWarpsPerMultiprocessor = 64;
+constexpr int kWarpsPerMultiprocessor = 128;
+constexpr int kMostSharers = 8;
 
 bool reads_head(const Program& program) {
   return std::any_of(program.instructions, program.instructions + program.size,
@@ -32,6 +33,12 @@ Status size_blocks(const Shape& shape, bool is_ragged, ModBlocks& blocks) {
     if (1.0 * strips * blocks.heads * blocks.width <= tokens * shape.heads * kBytesPerToken)
       return {};
   }
+}
+
+Positions positions_of(const Mask& mask) {
+  const int64_t end = larger<int64_t>(mask.query_offset + mask.queries.count, mask.keys.count);
+  if (mask.query_offsets || mask.query_offset < 0 || end > kLargestSmall) return Positions::kAny;
+  return mask.query_offset == 0 ? Positions::kUnmoved : Positions::kSmall;
 }
 
 }  // namespace
@@ -56,11 +63,9 @@ Status start_mods(const Mods& mods, Strips strips, Attention& attention, Workspa
   }
   JAXFLASH_TRY(allocator.check_size());
   workspace = allocator.take_rest();
-  const Mask& mask = attention.mask;
-  const bool are_small = strips != Strips::kPaged && strips != Strips::kRagged &&
-                         !mask.query_offsets && mask.query_offset >= 0 &&
-                         mask.query_offset <= kMaxAxis - shape.queries;
-  queue.specialization = {&mods, are_small, options_of(attention)};
+  const bool is_dense = strips == Strips::kForward || strips == Strips::kBackward;
+  queue.specialization = {&mods, is_dense ? positions_of(attention.mask) : Positions::kAny,
+                          options_of(attention)};
   // No kernel starts before this one has ended, since their waits may not hold back
   // `read_constant`.
   return launch(queue, launchable<captures_kernel>, 1 + parameters.hull_count / kCapturesThreads,
@@ -84,14 +89,15 @@ Status classify_blocks(const Attention& attention, const Plan& plan, const Queue
   const int64_t wanted = kWarpsPerMultiprocessor * queue.device.multiprocessors / rows;
   const int splits =
       static_cast<int>(clamped<int64_t>(wanted, 1, ceil_div(blocks.width, kWarpSize)));
+  const int sharers = static_cast<int>(clamped<int64_t>(wanted / splits, 1, kMostSharers));
   Queue for_mask = queue.followed();
   // One kernel then serves both passes, whatever else they have.
   for_mask.specialization = {.mods = queue.specialization.mods, .options = kMaskMod};
   const Launchable<ClassifyParameters> kernel(
       source_of<char, MaskBounds>("cuda/kernels/prepass/mod_blocks.cuh", "classify_kernel"));
-  return launch(for_mask, kernel, ceil_div<int64_t>(rows * splits, kClassifyWarps),
+  return launch(for_mask, kernel, ceil_div<int64_t>(rows * splits * sharers, kClassifyWarps),
                 kClassifyWarps * kWarpSize, 0,
-                ClassifyParameters{attention.mask, plan, attention.shape.batch, splits});
+                ClassifyParameters{attention.mask, plan, attention.shape.batch, splits, sharers});
 }
 
 }  // namespace jaxflash::cuda

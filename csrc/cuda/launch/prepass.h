@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "cuda/kernels/common/dq_order.h"
 #include "cuda/kernels/common/plan.cuh"
 #include "cuda/launch/runtime.h"
 
@@ -14,11 +15,12 @@ struct Prepass {
   int* is_spoiled =
       nullptr;      // a further zero, in the first of two runs: see cuda/launch/isolation.h
   Workspace spare;  // what is left of the workspace
+  DqOrder dq_order;
 };
 
 // These need B, T, S and N above zero. The second also clears the bias's gradient and the query
-// accumulator, where the call has them.
+// accumulator, where the call has them. It drops an `order` that only saves time and has no room.
 Status run_prepasses(const ForwardCall& call, const Queue& queue, Prepass& prepass);
-Status run_prepasses(const BackwardCall& call, const Queue& queue, Prepass& prepass);
+Status run_prepasses(const BackwardCall& call, DqOrder order, const Queue& queue, Prepass& prepass);
 
 }  // namespace jaxflash::cuda

@@ -5,12 +5,23 @@
 namespace jaxflash::cuda {
 namespace {
 
+constexpr int64_t kCachedBytes = 24 << 20;
 constexpr int kLeadMultiple = 64;
 constexpr int kTailSections = 6;
 constexpr int kFewestTilesForTail = 16;  // Otherwise its items would be bound by memory.
 
 bool is_uneven(const Mask& mask) {
   return mask.window_right < kOpenWindow || mask.windows || mask.array.data || mask.mod;
+}
+
+// Whether batch entries would each fetch the same bias from memory, unless they ran together.
+bool shares_large_bias(const Attention& attention) {
+  constexpr int64_t kCachedElements = 1 << 22;
+  const BiasView& bias = attention.score.bias;
+#ifdef X_HARNESS
+  if (x_knobs[2] < 0) return false;
+#endif
+  return bias.data && bias.batch == 1 && attention.shape.batch > 1 && bias.size() > kCachedElements;
 }
 
 Status list_ragged_tiles(const Attention& attention, const Plan& plan, int tile_rows,
@@ -30,12 +41,23 @@ Status make_schedule(const Attention& attention, int rows, int tile_rows, int he
   if (all_heads > kMaxAxis / tiles) {
     return unsupported(all_heads, " heads of ", tiles, " tiles are too many; split the batch");
   }
-  const int64_t wanted =
-      is_uneven(attention.mask) ? ceil_div(2 * device.multiprocessors, tiles) : 1;
+  int64_t wanted = is_uneven(attention.mask) ? ceil_div(2 * device.multiprocessors, tiles) : 1;
+  if (attention.mask.mod) {  // Its items may jump about, so whole heads must stay in L2.
+    const int64_t head_bytes =
+        int64_t{larger(shape.queries, shape.keys)} * 2 * (shape.head_size + shape.value_size);
+    wanted = clamped<int64_t>(kCachedBytes / head_bytes, 1, wanted);
+  }
   const int64_t sharing = heads / shape.key_heads;
   const int64_t section_heads = smaller(round_up(wanted, sharing), all_heads);
   schedule = {static_cast<int>(all_heads * tiles), tiles, heads,  shape.heads / heads,
               static_cast<int>(section_heads),     0,     counter};
+  if (shares_large_bias(attention)) {
+    constexpr int kMostEntries = 8;  // whose tokens stay in L2 together
+    schedule.sharing_entries = shape.batch;
+    const int entries = ceil_div(shape.batch, ceil_div(shape.batch, kMostEntries));
+    schedule.section_heads =
+        static_cast<int>(smaller(round_up<int64_t>(wanted, entries), all_heads));
+  }
   return {};
 }
 

@@ -8,15 +8,17 @@
 
 #include "core/operations.h"
 #include "core/score_rule.h"
+#include "cuda/kernels/common/math.cuh"
+#include "cuda/kernels/common/shortcuts.h"
 #include "cuda/kernels/common/warp.cuh"
 
 // The generated source defines these, and the two functions below.
 #ifndef JAXFLASH_CALL_OPTIONS
-#define JAXFLASH_MASK_COST 0            // about how many instructions a pair takes
-#define JAXFLASH_SCORE_COST 0           // likewise
-#define JAXFLASH_UNIFORM_COST 0         // likewise for `UniformMachine`, or 0 if that gains nothing
-#define JAXFLASH_HAS_SMALL_POSITIONS 0  // whether all are from 0 to kMaxAxis
-#define JAXFLASH_SUMS 0                 // how many instructions add to a gradient
+#define JAXFLASH_MASK_COST 0     // about how many instructions a pair takes
+#define JAXFLASH_SCORE_COST 0    // likewise
+#define JAXFLASH_UNIFORM_COST 0  // likewise for `UniformMachine`, or 0 if that gains nothing
+#define JAXFLASH_POSITIONS 0     // a member of `Positions`
+#define JAXFLASH_SUMS 0          // how many instructions add to a gradient
 #endif
 
 namespace jaxflash::cuda {
@@ -30,6 +32,13 @@ JAXFLASH_DEVICE void run_score_program(Machine& machine);
 inline constexpr int kLongestUnrolled = 96;
 inline constexpr int kLongestRepeated = 384;  // that is written out more than once
 inline constexpr bool kUnrollsMask = JAXFLASH_MASK_COST <= kLongestUnrolled;
+inline constexpr auto kPositions = static_cast<Positions>(JAXFLASH_POSITIONS);
+
+// An index without its lowest `bits` bits, which all of a thread's pairs share.
+struct IndexBase {
+  int32_t value = 0;
+  int bits = INT32_MAX;  // for none
+};
 
 // The functions' arguments, or ranges of the last two.
 template <class Index = int32_t>
@@ -38,6 +47,9 @@ struct ModIndices {
   int32_t head;
   Index position;
   Index key;
+  int32_t skew = 0;  // the constant part of their difference, among a thread's pairs
+  IndexBase position_base;
+  IndexBase key_base;
 };
 
 // What an element of a capture is read as.
@@ -124,7 +136,8 @@ template <class Real>
 struct PairMachine {
   const Capture* captures;
   ModIndices<> indices;
-  Real score = 0;
+  Real score = 0;  // but for `factor`
+  Real factor = 1;
   Real cotangent = 0;
   GradientRuns<Real>* sums = nullptr;
   Real result = 0;
@@ -142,7 +155,25 @@ struct PairMachine {
              : kOpcode == Opcode::kQuery ? indices.position
                                          : indices.key;
     } else if constexpr (form_of(kOpcode) == Form::kReal) {
-      return kOpcode == Opcode::kScore ? score : cotangent;
+      return kOpcode == Opcode::kScore ? FullMath::multiply(score, factor) : cotangent;
+    } else if constexpr ((kOpcode == Opcode::kAdd || kOpcode == Opcode::kSubtract) && kImmediate) {
+      constexpr bool kAdds = kOpcode == Opcode::kAdd;
+      return kImmediate == kScoreFirst ? std::fma(score, factor, kAdds ? b : -b)
+                                       : std::fma(kAdds ? score : -score, factor, a);
+    } else if constexpr (kOpcode == Opcode::kRemainder && kImmediate) {
+      return a & (b - 1);
+    } else if constexpr ((kOpcode == Opcode::kDivide || kOpcode == Opcode::kLess) && kImmediate) {
+      constexpr int kBits = kImmediate & kCountBits;
+      const IndexBase base = kImmediate & kOfQuery ? indices.position_base
+                             : kImmediate & kOfKey ? indices.key_base
+                                                   : IndexBase{};
+      if (base.bits <= kBits) a = base.value;
+      return kOpcode == Opcode::kDivide ? a >> kBits : a < b;
+    } else if constexpr (kOpcode == Opcode::kConvert && kImmediate) {
+      const T distance = T(indices.position - indices.key - indices.skew) + T(indices.skew);
+      return kImmediate == kQueryLessKey   ? distance
+             : kImmediate == kKeyLessQuery ? 0 - distance
+                                           : std::fabs(distance);
     } else if constexpr (kOpcode == Opcode::kLoad) {
       return element_of<T>(captures[kImmediate], index_in(captures[kImmediate], a));
     } else if constexpr (form_of(kOpcode) == Form::kOutput) {
@@ -221,9 +252,11 @@ JAXFLASH_DEVICE bool mask_mod(const Mask& mask, ModIndices<> indices) {
   return machine.result != 0;
 }
 
+// Its score is `x * factor`.
 template <class Real, class Run = AnyTile>
-JAXFLASH_DEVICE Real score_mod(const Score& score, ModIndices<> indices, Real x, Run run = {}) {
-  PairMachine<Real> machine{score.mod, indices, x};
+JAXFLASH_DEVICE Real score_mod(const Score& score, ModIndices<> indices, Real x, Real factor = 1,
+                               Run run = {}) {
+  PairMachine<Real> machine{score.mod, indices, x, factor};
   run(machine);
   // What a bias has hidden stays so.
   return kCertainOptions & kBias && x == -Real{INFINITY} ? x : machine.result;
@@ -235,7 +268,7 @@ template <class Real, class Run = AnyTile>
 JAXFLASH_DEVICE Real differentiate_score_mod(const Score& score, ModIndices<> indices, Real x,
                                              Real cotangent, GradientRuns<Real>& sums,
                                              Run run = {}) {
-  PairMachine<Real> machine{score.mod, indices, x, cotangent, &sums};
+  PairMachine<Real> machine{score.mod, indices, x, 1, cotangent, &sums};
   run(machine);
   return cotangent == 0 ? cotangent : machine.score_gradient;
 }

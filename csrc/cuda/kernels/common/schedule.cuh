@@ -26,6 +26,8 @@ struct Schedule {
   // The first tile starts so many rows early. Under a causal mask, a head's one short tile is then
   // the one with the fewest steps. Tiles of 128 rows would lose more by leaving the diagonal.
   int lead = 0;
+  // If not zero, so many batch entries take their turns within each head: they share a large bias.
+  int sharing_entries = 0;
 
   static constexpr int kTailShare = 4;  // one tile in so many
 
@@ -50,7 +52,7 @@ struct Schedule {
   JAXFLASH_DEVICE TileCoord locate(int item) const {
     if constexpr (kHasMaskMod && kSide == Side::kKeys) {
       const int firsts = items / tiles;
-      if (item < firsts) return {item / heads, item % heads * query_heads, 0, 0};
+      if (item < firsts) return start_of(item, 0);
       Schedule rest = *this;
       rest.items -= firsts;
       --rest.tiles;
@@ -77,13 +79,20 @@ struct Schedule {
     const unsigned head = first_head + within % width;
     const int rank = within / width + (in_tail ? 0 : tail_tiles);
     const int row = (kSide == Side::kQueries ? rank : tiles - 1 - rank) * kRows;
-    return {static_cast<int>(head / heads), static_cast<int>(head % heads) * query_heads,
-            can_lead(kRows) ? row - lead : row, 0};
+    return start_of(head, can_lead(kRows) ? row - lead : row);
   }
 
-  // In a persistent grid: a block's items after its first.
-  JAXFLASH_DEVICE int take_next() const {
-    return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0) + gridDim.x;
+  // `head` counts across the batch.
+  JAXFLASH_DEVICE TileCoord start_of(unsigned head, int row) const {
+    const unsigned count = sharing_entries ? sharing_entries : heads;
+    const int outer = head / count, inner = head % count;
+    return {sharing_entries ? inner : outer, (sharing_entries ? outer : inner) * query_heads, row,
+            0};
+  }
+
+  // In a persistent grid: how many items have been claimed before this one.
+  JAXFLASH_DEVICE int claim() const {
+    return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
   }
 };
 

@@ -12,6 +12,8 @@ struct DeltaParameters {
   BackwardCall call;
   void* delta;
   int* counters;
+  int* progress;  // see DqOrder
+  int64_t progress_count;
   int64_t rows;
   int64_t accumulator_fours;
   int64_t block_fours;  // how many of those each block zeroes
@@ -23,7 +25,7 @@ constexpr int kTeamLanes = 8;
 constexpr int kTeamRows = 4;
 constexpr int kBlockTeams = kDeltaThreads / kTeamLanes;
 
-// Also zeroes the counters and the query accumulator, which saves launches.
+// Also zeroes the counters, the progress and the query accumulator, which saves launches.
 template <class Element, class Real, int kPacket>
 __global__ void __launch_bounds__(kDeltaThreads)
     find_deltas(const __grid_constant__ DeltaParameters parameters, const Dependency dependency) {
@@ -63,6 +65,10 @@ __global__ void __launch_bounds__(kDeltaThreads)
       smaller((blockIdx.x + 1) * parameters.block_fours, parameters.accumulator_fours);
   for (int64_t i = blockIdx.x * parameters.block_fours + threadIdx.x; i < end; i += kDeltaThreads) {
     static_cast<float4*>(call.query_accumulator)[i] = {};
+  }
+  for (int64_t i = int64_t{blockIdx.x} * kDeltaThreads + threadIdx.x; i < parameters.progress_count;
+       i += int64_t{gridDim.x} * kDeltaThreads) {
+    parameters.progress[i] = 0;
   }
 
   Real delta = 0;

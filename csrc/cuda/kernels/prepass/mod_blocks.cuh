@@ -15,7 +15,8 @@ struct ClassifyParameters {
   Mask mask;
   Plan plan;
   int batch;
-  int splits;  // how many warps share a strip of a head
+  int splits;   // among how many a strip's runs are dealt out
+  int sharers;  // likewise a run's blocks, so that a strip of a head has the product in warps
 };
 
 inline constexpr int kClassifyWarps = 4;
@@ -142,7 +143,9 @@ __global__ void __launch_bounds__(kClassifyWarps* kWarpSize)
   const Plan& plan = parameters.plan;
   const ModBlocks& blocks = plan.mod_blocks;
   const int splits = parameters.splits;
-  const int64_t warp = int64_t{blockIdx.x} * kClassifyWarps + warp_index();
+  const int64_t index = int64_t{blockIdx.x} * kClassifyWarps + warp_index();
+  const int64_t warp = index / parameters.sharers;
+  const bool is_own = lane_index() % parameters.sharers == index - warp * parameters.sharers;
   const int64_t row = warp / splits;  // of the table
   if (row / blocks.heads >= blocks.strips) return;
   const int strip = static_cast<int>(row / blocks.heads);
@@ -169,14 +172,14 @@ __global__ void __launch_bounds__(kClassifyWarps* kWarpSize)
       int coverage = __shfl_sync(kAllLanes, of_run, lane);
       if (coverage != kSomeHidden) {
         coverage = classifier.bound_blocks(block, 1);
-        for (unsigned left = __ballot_sync(kAllLanes, coverage == Classifier::kUndecided); left;
-             left &= left - 1) {
+        for (unsigned left = __ballot_sync(kAllLanes, is_own && coverage == Classifier::kUndecided);
+             left; left &= left - 1) {
           const int exact = classifier.examine(start + __ffs(left) - 1);
           if (lane_index() == __ffs(left) - 1) coverage = exact;
         }
       }
-      if (block < blocks.width) blocks.coverage[row * blocks.width + block] = coverage;
-      if (coverage & kSomeVisible) {
+      if (is_own && block < blocks.width) blocks.coverage[row * blocks.width + block] = coverage;
+      if (is_own && coverage & kSomeVisible) {
         seen = hull(tokens_of(block), seen);
         if (blocks.key_hulls)
           widen(blocks.key_hulls[int64_t{b} * blocks.width + block], tokens_of(y));

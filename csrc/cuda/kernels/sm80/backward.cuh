@@ -3,10 +3,11 @@
 
 #include "cuda/kernels/sm80/config.h"
 #include "cuda/kernels/sm80/kernel.cuh"
+#include "cuda/kernels/sm80/key_loader.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
-#include "cuda/kernels/sm80/tile_iterator.cuh"
 #include "cuda/kernels/tile/dq_accumulator.cuh"
 #include "cuda/kernels/tile/gradients.cuh"
+#include "cuda/kernels/tile/tile_iterator.cuh"
 
 namespace jaxflash::cuda::sm80 {
 

@@ -6,11 +6,12 @@
 
 #include "cuda/kernels/sm80/config.h"
 #include "cuda/kernels/sm80/kernel.cuh"
+#include "cuda/kernels/sm80/key_loader.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
-#include "cuda/kernels/sm80/tile_iterator.cuh"
 #include "cuda/kernels/tile/logits.cuh"
 #include "cuda/kernels/tile/online_softmax.cuh"
 #include "cuda/kernels/tile/remainders.cuh"
+#include "cuda/kernels/tile/tile_iterator.cuh"
 
 namespace jaxflash::cuda::sm80 {
 

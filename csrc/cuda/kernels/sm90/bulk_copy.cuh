@@ -35,6 +35,11 @@ JAXFLASH_DEVICE bool try_wait(uint64_t* barrier, uint32_t parity) {
 // Lets the copy engine and the tensor cores see what was written to shared memory.
 JAXFLASH_DEVICE void fence_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Orders the copy engine's accesses to global memory with the thread's own.
+JAXFLASH_DEVICE void fence_global_proxy() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 JAXFLASH_DEVICE void start_loading_box(void* target, const TensorMap& map, const int32_t (&at)[5],
                                        uint64_t* barrier) {
   asm volatile(
@@ -45,7 +50,7 @@ JAXFLASH_DEVICE void start_loading_box(void* target, const TensorMap& map, const
       : "memory");
 }
 
-// These two join a group, which `commit_stores` ends.
+// These three join a group, which `commit_stores` ends.
 JAXFLASH_DEVICE void start_storing_box(const TensorMap& map, const int32_t (&at)[5],
                                        const void* source) {
   asm volatile(
@@ -53,6 +58,13 @@ JAXFLASH_DEVICE void start_storing_box(const TensorMap& map, const int32_t (&at)
       "[%6];" ::"l"(&map),
       "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(shared_address(source))
       : "memory");
+}
+
+JAXFLASH_DEVICE void start_storing(float* target, const float* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(
+                   __cvta_generic_to_global(target)),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
 }
 
 JAXFLASH_DEVICE void start_adding(float* target, const float* source, uint32_t bytes) {
@@ -68,5 +80,8 @@ JAXFLASH_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;
 JAXFLASH_DEVICE void await_sources() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Until every group has written its target.
+JAXFLASH_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 }  // namespace jaxflash::cuda::sm90

@@ -11,36 +11,52 @@
 
 namespace jaxflash::cuda::sm90 {
 
+// The left factor that picks one of a column's two numbers. Both sets of 8 terms are the same
+// memory, so it is a half where it is not zero.
+struct Picker {
+  static constexpr uint32_t kHalves = 0x3F003F00u;
+  static constexpr int kRegisters = 4;
+  uint32_t registers[kRegisters];
+
+  JAXFLASH_DEVICE explicit Picker(int which) {
+#pragma unroll
+    for (uint32_t& pair : registers) pair = lane_column() / 4 == which ? kHalves : 0;
+  }
+};
+
+// The same in shared memory, for a kernel with no registers for it. Its 8 rows stand for all 64.
+struct alignas(128) StoredPicker {
+  uint32_t pairs[kWarpSize];
+
+  // One warp calls this, before the block's first proxy fence.
+  JAXFLASH_DEVICE void initialize(int which) { pairs[lane_index()] = Picker(which).registers[0]; }
+};
+
 // Two numbers for each column, either of which the tensor cores can add to a product.
 template <int kColumns>
 class alignas(128) ColumnTerms {
+  using Product = Wgmma<__nv_bfloat16, kColumns>;
+
  public:
-  // The left factor that picks number `which`. Both sets of 8 terms are the same memory, so it is
-  // a half where it is not zero.
-  struct Picker {
-    static constexpr int kRegisters = 4;
-    uint32_t registers[kRegisters];
-
-    JAXFLASH_DEVICE explicit Picker(int which) {
-#pragma unroll
-      for (uint32_t& pair : registers) pair = lane_column() / 4 == which ? 0x3F003F00u : 0;
-    }
-  };
-
   // A number that is not finite spoils the other.
   JAXFLASH_DEVICE void set(unsigned column, float first, float second) {
     terms_[column] = {{split(first), split(second)}};
   }
 
-  // Issues `result = numbers`.
+  // These issue `result = numbers`.
   JAXFLASH_DEVICE void issue(Fragment<kColumns>& result, const Picker& picker) const {
-    // No swizzle, and 128 bytes between sets of 8 columns.
-    const uint64_t descriptor = uint64_t{128 / 16} << 32 | shared_address(this) % (1 << 18) / 16;
-    Wgmma<__nv_bfloat16, kColumns>::from_registers(result.registers, false, picker.registers,
-                                                   descriptor);
+    Product::from_registers(result.registers, false, picker.registers, describe(this, 128));
+  }
+  JAXFLASH_DEVICE void issue(Fragment<kColumns>& result, const StoredPicker* picker) const {
+    Product::from_shared(result.registers, false, describe(picker, 0), describe(this, 128));
   }
 
  private:
+  // A factor with no swizzle, and `stride` bytes between sets of 8 rows.
+  JAXFLASH_DEVICE static uint64_t describe(const void* start, uint64_t stride) {
+    return stride / 16 << 32 | shared_address(start) % (1 << 18) / 16;
+  }
+
   // Three bfloat16 terms hold a float32.
   JAXFLASH_DEVICE static uint2 split(float number) {
     constexpr uint32_t kHigh = 0xFFFF0000u;
@@ -76,9 +92,13 @@ struct Nothing {};
 template <bool kNeeded, class Type>
 using Optional = std::conditional_t<kNeeded, Type, Nothing>;
 
+struct StoredPickers {
+  StoredPicker pickers[2];
+};
+
 // One step's, in shared memory.
-template <int kColumns, bool kFoldsOffsets, bool kFoldsDeltas>
-class StatisticsTable {
+template <int kColumns, bool kFoldsOffsets, bool kFoldsDeltas, bool kStoresPickers>
+class StatisticsTable : public Optional<kStoresPickers, StoredPickers> {
  public:
   static constexpr int kCount = ceil_div(kColumns, kWarpSize);  // for each lane
   using Source = QueryStatistics<kCount>;
@@ -107,12 +127,14 @@ class StatisticsTable {
   // What `start_dot_products` begins the scores (0) or their cotangents (1) with.
   template <int kWhich>
   JAXFLASH_DEVICE auto beginning() const {
-    if constexpr (kWhich == 0 ? kFoldsOffsets : kFoldsDeltas) {
-      typename ColumnTerms<kColumns>::Picker picker(kWhich);
+    if constexpr (!(kWhich == 0 ? kFoldsOffsets : kFoldsDeltas)) {
+      return nullptr;
+    } else if constexpr (!kStoresPickers) {
+      Picker picker(kWhich);
       pin(picker);
       return [this, picker](Fragment<kColumns>& result) { deltas_.issue(result, picker); };
     } else {
-      return nullptr;
+      return [this](Fragment<kColumns>& result) { deltas_.issue(result, &this->pickers[kWhich]); };
     }
   }
 

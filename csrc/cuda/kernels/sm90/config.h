@@ -14,13 +14,21 @@ inline constexpr int kSmallestPage = 8;
 enum class Pass { kForward, kKeysAndValues, kKeys, kValues, kQueries };
 
 // Whether a warpgroup's registers hold the key's and the value's gradients at once.
-constexpr bool can_pair(HeadDims dims) { return dims.head <= 128; }
+constexpr bool can_pair(HeadDims dims, bool is_plain) {
+  return dims.value <= 128 && dims.head <= (is_plain ? 192 : 128);
+}
+
+// With options, values of size 192 run on the next larger kernels.
+constexpr bool has_kernel(Pass pass, HeadDims dims, bool is_plain) {
+  if (dims.value == 192 && !is_plain) return false;
+  if (pass == Pass::kForward || pass == Pass::kQueries) return true;
+  return (pass == Pass::kKeysAndValues) == can_pair(dims, is_plain);
+}
 
 // Whether one option alone has a kernel of its own. Longer products hide the general ones' work.
 constexpr bool has_own_kernel(Option option, Pass pass, HeadDims dims) {
   if (dims.head > 128) return false;
-  return pass == Pass::kForward ||
-         (pass == Pass::kKeysAndValues && option != kDropout && option != kScoreMod);
+  return pass == Pass::kForward || (pass == Pass::kKeysAndValues && option != kDropout);
 }
 
 struct Tiling {
@@ -36,9 +44,10 @@ constexpr Tiling tiling_of(Pass pass, HeadDims dims, unsigned options) {
     case Pass::kForward:
       if (width == 64) return {3, options == 0 ? 128 : 96, 2};
       if (width == 96 && options == 0) return {3, 96, 2};
+      if (dims.value == 192) return {2, 96, 2};
       return {2, width <= 192 ? 128 : 64, 2};
     case Pass::kKeysAndValues:
-      return {2, width == 64 && options == 0 ? 128 : 64, 2};
+      return {2, width == 64 && options == 0 ? 128 : width == 192 ? 48 : 64, 2};
     case Pass::kQueries:
       return {2, width <= 128 && !general ? 128 : width <= 192 ? 64 : 48, 2};
     case Pass::kKeys:
@@ -64,18 +73,23 @@ struct Config {
   // in use.
   static constexpr int kAhead = kTiling.groups == 3 || kGeneral ? 0
                                 : kOptions == kSoftcap          ? 20
+                                : kHeadDims.head == 256         ? 8
                                                                 : 16;
   // Forward: beside keys of 192, only a narrow panel of ones fits after the values.
-  static constexpr int kValuePanel = kHeadDims.head == 192 ? 32 : panel_width(kHeadDims.value);
+  static constexpr int kValuePanel =
+      kHeadDims.head == 192 && kHeadDims.value == 128 ? 32 : panel_width(kHeadDims.value);
   // Forward: whether the products are short enough that steps with no mask gain from a path of
   // their own.
   static constexpr bool kShortcuts = kHeadDims.head <= 128 && !kGeneral;
   // Forward: whether an item's output leaves under the next one's second dot products. With no room
-  // for an epilogue buffer at 192, that gains 7%. Other widths gain nothing.
-  static constexpr bool kDefersOutput = kHeadDims.head == 192 && !kGeneral;
+  // for an epilogue buffer, that gains 2 or 3% on short calls. Narrower heads gain nothing.
+  static constexpr bool kDefersOutput = kHeadDims.head >= 192 && !kGeneral;
+  // Backward: whether the query's gradient must wait for the registers of the other two products.
+  static constexpr bool kPatchFollows = kPass == Pass::kKeysAndValues && kHeadDims.head > 128;
   // Backward: which of the queries' statistics enter the products. See column_statistics.cuh.
   static constexpr bool kFoldsDeltas = kPass == Pass::kKeysAndValues && !kGeneral;
-  static constexpr bool kFoldsOffsets = kFoldsDeltas && kOptions != kSoftcap;
+  static constexpr bool kFoldsOffsets =
+      kFoldsDeltas && kOptions != kSoftcap && kOptions != kScoreMod;
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -1,10 +1,11 @@
 // How two warpgroups that own keys add a step's ds^T k to the query accumulator.
 //
-// Each puts its keys' ds in shared memory. A step later it computes a patch of 64 queries by 64
-// columns from both groups' ds, and leaves that in its epilogue buffers. A dQ store warp for each
-// group makes the proxy fences and the copies, whose latency the consumers could not hide.
+// Each puts its keys' ds in shared memory. A step later it computes a patch of 64 queries by 64 or
+// 96 columns from both groups' ds, and leaves that in its epilogue buffers. A dQ store warp for
+// each group makes the proxy fences and the copies, whose latency the consumers could not hide.
 #pragma once
 
+#include "cuda/kernels/sm90/dq_turns.cuh"
 #include "cuda/kernels/sm90/epilogue.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
 #include "cuda/kernels/tile/dq_accumulator.cuh"
@@ -17,15 +18,18 @@ namespace jaxflash::cuda::sm90 {
 template <class Element, int kQueries, int kHeadSize>
 class DqExchange {
   static constexpr int kKeys = 2 * kGroupRows;
-  static constexpr int kPatchWidth = 64;
+  static constexpr int kPatchWidth = larger(kHeadSize / 2, 64);
   static constexpr bool kSplitsQueries = kQueries == 2 * kGroupRows;
-  static_assert(kSplitsQueries ? kHeadSize == kPatchWidth : kQueries == kGroupRows);
-  using Keys = SharedTile<kKeys, kHeadSize>;
+  // The warps of a group that hold queries. The others' rows come from memory that nothing writes.
+  static constexpr int kRuns = smaller(kQueries / kWarpRows, kGroupWarps);
+  static_assert(kSplitsQueries ? kHeadSize == kPatchWidth : kQueries <= kGroupRows);
+  static_assert(kKeys == DqOrder::kKeys);
   using Pieces = float4[kPatchWidth / 8][kWarpSize];
 
  public:
+  using Keys = SharedTile<kKeys, kHeadSize, panel_width(kHeadSize | kPatchWidth)>;
   using Patch = Fragment<kPatchWidth>;
-  using Tiles = SharedTile<kKeys, kQueries>[2];  // of ds, for even and odd steps
+  using Tiles = SharedTile<kKeys, round_up(kQueries, kGroupRows)>[2];  // of even and odd steps' ds
   static constexpr int kEpilogueBytes = sizeof(Pieces);
 
   JAXFLASH_DEVICE void initialize() {
@@ -35,9 +39,11 @@ class DqExchange {
 
   // Once this has been called for a step, the other tile is free: both groups had finished with it
   // when they handed that step over.
-  JAXFLASH_DEVICE void start_patch(Patch& patch, const Tiles& tiles, const Keys& keys, int group,
-                                   unsigned step) {
-    ready_.consumer_wait(step);
+  JAXFLASH_DEVICE void await_step(unsigned step) { ready_.consumer_wait(step); }
+
+  // Follows `await_step`.
+  JAXFLASH_DEVICE static void start_patch(Patch& patch, const Tiles& tiles, const Keys& keys,
+                                          int group, unsigned step) {
     start_transposed_sum<Element>(patch, tiles[step % 2], kSplitsQueries ? group : 0, keys,
                                   first_column(group) / Keys::kPanelWidth);
   }
@@ -46,8 +52,9 @@ class DqExchange {
   JAXFLASH_DEVICE void acquire(int group, unsigned use) { handovers_[group].producer_acquire(use); }
 
   template <class Epilogue>
-  JAXFLASH_DEVICE static void put(const Patch& patch, Epilogue& epilogue) {
-    Pieces& pieces = epilogue.template as<Pieces>();
+  JAXFLASH_DEVICE static void put(const Patch& patch, Epilogue* epilogues, int warp) {
+    if (kRuns < kGroupWarps && warp % kGroupWarps >= kRuns) return;
+    Pieces& pieces = epilogues[warp].template as<Pieces>();
 #pragma unroll
     for (int piece = 0; piece < kPatchWidth / 8; ++piece) {
       const float* four = patch.registers + 4 * piece;
@@ -61,44 +68,56 @@ class DqExchange {
 
   // A group's dQ store warp.
   template <class Steps, class Epilogue>
-  JAXFLASH_DEVICE void store(const BackwardCall& call, Steps& steps, Epilogue* epilogues,
-                             int group) {
+  JAXFLASH_DEVICE void store(const BackwardCall& call, DqTurns turns, Steps& steps,
+                             Epilogue* epilogues, int group) {
     // Narrow heads' patches overlap, and each group adds its own half of the columns.
     constexpr int kShare = kSplitsQueries ? kHeadSize / 8 : kHeadSize / 16;
     const int begin = kSplitsQueries ? 0 : group * kShare;
     const int count = smaller(call.attention.shape.head_size / 8 - begin, kShare);
     const int warp = group * kGroupWarps + lane_index();  // whose buffer this lane empties
-    float4* run = nullptr;
-    unsigned use = 0;
-    const auto take_over = [&](auto then) {
-      handovers_[group].consumer_wait(use);
-      fence_proxy();
-      then();
-      if (run) {
-        const Pieces& pieces = epilogues[warp].template as<Pieces>();
-        start_adding(&run[begin * kWarpSize].x, &pieces[begin - first_column(group) / 8][0].x,
-                     count * sizeof(pieces[0]));
-        commit_stores();
-      }
-      run = nullptr;
-      Epilogue::drain();
-      handovers_[group].consumer_release(use++);
-    };
-    for (unsigned step = 0;; ++step) {
+    for (unsigned step = 0, use = 0;; ++step) {
       const int flags = steps.wait(step);
       if (flags & Step::kStop) return;
       const TileCoord coord = steps.coord_of(step);
-      take_over([&] { ready_.producer_commit(step); });
-      if (lane_index() < kGroupWarps && count > 0) {
+      if (flags & Step::kFirst) {
+        take_over(group, use, true, step);
+        handovers_[group].consumer_release(use++);
+      }
+      float4* run = nullptr;
+      if (lane_index() < kRuns && count > 0) {
         const int query = coord.column + (kSplitsQueries ? warp : lane_index()) * kWarpRows;
         run = accumulator_run(call, coord.b, coord.head, query);
       }
-      if (flags & Step::kLast) take_over([] {});
+      turns.begin({coord, flags});
+      take_over(group, use, !(flags & Step::kLast), step + 1);
+      turns.wait();
+      if (run) {
+        const Pieces& pieces = epilogues[warp].template as<Pieces>();
+        float* const target = &run[begin * kWarpSize].x;
+        const float* const source = &pieces[begin - first_column(group) / 8][0].x;
+        const uint32_t bytes = count * sizeof(pieces[0]);
+        turns.stores() ? start_storing(target, source, bytes) : start_adding(target, source, bytes);
+        commit_stores();
+      }
+      __syncwarp();
+#ifndef X_LAZY
+      turns.look();
+#endif
+      Epilogue::drain();
+      handovers_[group].consumer_release(use++);
+      turns.pass(flags & Step::kLast);
     }
   }
 
  private:
   JAXFLASH_DEVICE static int first_column(int group) { return group * (kHeadSize - kPatchWidth); }
+
+  // Waits for a hand-over, which may bring the group's ds of `step` besides an earlier patch.
+  JAXFLASH_DEVICE void take_over(int group, unsigned use, bool brings_step, unsigned step) {
+    handovers_[group].consumer_wait(use);
+    fence_proxy();
+    if (brings_step) ready_.producer_commit(step);
+  }
 
   Pipeline<1> handovers_[2];
   Pipeline<1> ready_;  // one use a step: both groups' ds is there for the tensor cores

@@ -51,7 +51,7 @@ struct ForwardProducers {
       Steps::prefetch_arrays(attention, before);
       reader.find(before);
       shared.pipeline.producer_acquire(step);
-      reader.load(shared.values[step % kStages].tile, parameters.value, shared.pipeline, step);
+      reader.load(shared.values.tile(step % kStages), parameters.value, shared.pipeline, step);
     }
   }
 };
@@ -64,9 +64,7 @@ __global__ void __launch_bounds__(WarpRoles<Forward<Config>::kGroups>::kThreads,
   using Producers = ForwardProducers<Config>;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
-#pragma unroll
-  for (auto& stage : shared.values)
-    stage.template initialize<WarpRoles<Kernel::kGroups>::kThreads>();
+  shared.values.template initialize<WarpRoles<Kernel::kGroups>::kThreads>();
   if (threadIdx.x == 0) {
     shared.steps.initialize();
     for (auto& pipeline : shared.query_pipelines) pipeline.initialize(kGroupWarps);

@@ -177,7 +177,7 @@ class ForwardConsumer {
   }
 
   JAXFLASH_DEVICE void start_pv() {
-    start_weighted_sum(output_, accumulates_, weights_, shared_.values[step_ % kStages].tile);
+    shared_.values.start_sum(output_, accumulates_, weights_, step_ % kStages);
   }
 
   JAXFLASH_DEVICE void finish_qk(Scores& scores) {

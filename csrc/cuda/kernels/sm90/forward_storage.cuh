@@ -5,7 +5,7 @@
 #include "cuda/kernels/sm90/epilogue.cuh"
 #include "cuda/kernels/sm90/polynomial_softcap.cuh"
 #include "cuda/kernels/sm90/tile_scheduler.cuh"
-#include "cuda/kernels/sm90/value_stage.cuh"
+#include "cuda/kernels/sm90/value_stages.cuh"
 #include "cuda/kernels/tile/logits.cuh"
 
 namespace jaxflash::cuda::sm90 {
@@ -37,17 +37,17 @@ struct Forward {
 
   using QueryTile = SharedTile<kGroupRows, Config::kHeadDims.head>;
   using KeyTile = SharedTile<kColumns, Config::kHeadDims.head>;
-  using Values = ValueStage<Element, kColumns, kValueSize, Config::kValuePanel>;
+  using Values = ValueStages<Element, kStages, kColumns, kValueSize, Config::kValuePanel>;
   using Steps = TileScheduler<kSide, kRows, kColumns, kDrops || kGeneral ? kWarpRows : 1, kGeneral,
                               true, kStages + 2 + Config::kDefersOutput>;
   static constexpr int kBytesTaken =
-      kGroups * QueryTile::kBytes + kStages * (KeyTile::kBytes + sizeof(Values));
+      kGroups * QueryTile::kBytes + kStages * KeyTile::kBytes + sizeof(Values);
   using Epilogue = EpilogueBufferIfRoom<WarpTile<kValueSize>::kBytes, kWarps, kBytesTaken>;
 
   struct Shared {
     QueryTile queries[kGroups];
     KeyTile keys[kStages];
-    Values values[kStages];
+    Values values;
     Epilogue epilogues[kWarps];
     Steps steps;
     Pipeline<1> query_pipelines[kGroups];  // one use an item

@@ -59,14 +59,14 @@ struct alignas(1024) SharedTile : Panels<kRows, kWidth, kPanelWidthValue> {
   }
 
   // Writes a warp's rows. wgmma and TMA see them only after a proxy fence.
-  template <class Element>
-  JAXFLASH_DEVICE void store(const PackedFragment<Element, kWidth>& fragment, int first_row) {
+  template <class Element, int kColumns>
+  JAXFLASH_DEVICE void store(const PackedFragment<Element, kColumns>& fragment, int first_row) {
     const unsigned lane = lane_index();
     const unsigned line = Layout::line_of(lane);
     const uint32_t start =
         shared_address(this) + (first_row + lane % 16) * kRowBytes + (lane / 16 ^ line) * 16;
 #pragma unroll
-    for (int column = 0; column < kWidth; column += 16) {
+    for (int column = 0; column < kColumns; column += 16) {
       store_matrices(Layout::moved(start, 0, column), fragment.registers + column / 4);
     }
   }
@@ -83,14 +83,27 @@ struct alignas(1024) SharedTile : Panels<kRows, kWidth, kPanelWidthValue> {
     return descriptor(first_panel * kPanelBytes, index * kRowBytes);
   }
 
+  // The same for the last panel, and then for `next`, which lies later and serves every `index`.
+  JAXFLASH_DEVICE uint64_t along_rows_then(const void* next, int index) const {
+    const uint32_t start = units_of(shared_address(panels[kPanels - 1]));
+    const uint32_t offset = index * kRowBytes / 16;
+    return with_high_word((start | (units_of(shared_address(next)) - start) << 16) +
+                          (offset - (offset << 16)));
+  }
+
  private:
   // Fields, in 16-byte units: address, distance between panels, distance between sets of 8 rows.
   // `constant_offset` is added last, so that each step of a product costs one addition.
   JAXFLASH_DEVICE uint64_t descriptor(int offset, int constant_offset) const {
+    return with_high_word(units_of(shared_address(this) + offset) +
+                          (constant_offset / 16 + (kPanelBytes / 16 << 16)));
+  }
+
+  JAXFLASH_DEVICE static uint32_t units_of(uint32_t address) { return address % (1 << 18) / 16; }
+
+  JAXFLASH_DEVICE static uint64_t with_high_word(uint32_t low) {
     constexpr uint32_t kSwizzle = kRowBytes == 128 ? 1 : 2;
-    constexpr uint32_t kHigh = kSwizzle << 30 | 8 * kRowBytes / 16;
-    const uint32_t start = (shared_address(this) + offset) % (1 << 18) / 16;
-    return uint64_t{kHigh} << 32 | (start + (constant_offset / 16 + (kPanelBytes / 16 << 16)));
+    return uint64_t{kSwizzle << 30 | 8 * kRowBytes / 16} << 32 | low;
   }
 };
 

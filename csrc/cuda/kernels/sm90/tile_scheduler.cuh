@@ -24,8 +24,11 @@ class TileScheduler {
   JAXFLASH_DEVICE void run(const Mask& mask, const Plan& plan, const Schedule& schedule,
                            Begin begin) {
     unsigned step = 0;
-    for (int index = blockIdx.x; index < (kPaged ? schedule.count(plan) : schedule.items);
-         index = schedule.take_next()) {
+    // Blocks that own keys may wait for earlier items, which must not be those of absent blocks.
+    const int unclaimed = kSide == Side::kKeys ? 0 : gridDim.x;
+    for (int index = kSide == Side::kKeys ? schedule.claim() : blockIdx.x;
+         index < (kPaged ? schedule.count(plan) : schedule.items);
+         index = schedule.claim() + unclaimed) {
       const TileCoord coord = kPaged ? schedule.locate_queries<kRows>(plan, index)
                                      : schedule.locate<kSide, kRows>(index);
       begin(coord);
@@ -121,11 +124,14 @@ class TileScheduler {
   JAXFLASH_DEVICE void schedule_item(const Mask& mask, const Plan& plan, const Reach& reach,
                                      TileCoord coord, int heads, unsigned& step) {
     const Tiles tiles(plan, reach, kAlignment);
+    const auto column_of = [&](int index) {  // See dq_turns.cuh.
+      return tiles.column_of(kSide == Side::kKeys ? tiles.count() - 1 - index : index);
+    };
     int first = Step::kFirst;
     for (int head = 0; head < heads; ++head) {
       TileCoord tile{coord.b, coord.head + head, coord.row};
       for (int index = 0; index < tiles.count(); index += kWarpSize) {
-        tile.column = tiles.column_of(index + lane_index());  // Each lane classifies one tile.
+        tile.column = column_of(index + lane_index());  // Each lane classifies one tile.
         const int flags = index + lane_index() < tiles.count()
                               ? Tiles::classify(mask, plan, reach, tile)
                               : Step::kStop;
@@ -133,7 +139,7 @@ class TileScheduler {
              left &= left - 1) {
           const int lane = __ffs(left) - 1;
           if (!first) pipeline_.producer_commit(step++);
-          tile.column = tiles.column_of(index + lane);
+          tile.column = column_of(index + lane);
           write(step, {tile, __shfl_sync(kAllLanes, flags, lane) | first});
           first = 0;
         }

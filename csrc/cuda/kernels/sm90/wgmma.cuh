@@ -30,12 +30,13 @@ JAXFLASH_DEVICE void finish_products(Fragments&... fragments) {
   (pin(fragments), ...);
 }
 
-// Starts `result = left[first_row : first_row + 64] @ right^T`, added to what `begin(result)`
-// issues.
-template <class Element, int kRows, int kColumns, int kWidth, class Begin = std::nullptr_t>
+// Starts `result = left[first_row : first_row + 64] @ right[:kColumns]^T`, added to what
+// `begin(result)` issues.
+template <class Element, int kRows, int kColumns, int kRightRows, int kWidth, int kPanelWidth,
+          class Begin = std::nullptr_t>
 JAXFLASH_DEVICE void start_dot_products(Fragment<kColumns>& result,
-                                        const SharedTile<kRows, kWidth>& left, int first_row,
-                                        const SharedTile<kColumns, kWidth>& right,
+                                        const SharedTile<kRows, kWidth, kPanelWidth>& left,
+                                        int first_row, const SharedTile<kRightRows, kWidth>& right,
                                         Begin begin = nullptr) {
   constexpr bool kBegins = !std::is_same_v<Begin, std::nullptr_t>;
   wgmma_fence();
@@ -48,11 +49,16 @@ JAXFLASH_DEVICE void start_dot_products(Fragment<kColumns>& result,
   wgmma_commit();
 }
 
-// Starts `result = weights @ right`, or `+=`. A wider result reads on into the panel after `right`.
-template <class Element, int kColumns, int kWidth, int kTileWidth, int kPanelWidth>
-JAXFLASH_DEVICE void start_weighted_sum(
-    Fragment<kWidth>& result, bool accumulate, PackedFragment<Element, kColumns>& weights,
-    const SharedTile<kColumns, kTileWidth, kPanelWidth>& right) {
+// Starts `result = weights @ right[:kColumns]`, or `+=`. A wider result reads on into the panel
+// after `right`, or into the 16 rows at `next`.
+template <class Element, int kColumns, int kWidth, int kRows, int kTileWidth, int kPanelWidth,
+          class Next = std::nullptr_t>
+JAXFLASH_DEVICE void start_weighted_sum(Fragment<kWidth>& result, bool accumulate,
+                                        PackedFragment<Element, kColumns>& weights,
+                                        const SharedTile<kRows, kTileWidth, kPanelWidth>& right,
+                                        Next next = nullptr) {
+  constexpr bool kJumps = !std::is_same_v<Next, std::nullptr_t>;
+  static_assert(!kJumps || kTileWidth == kPanelWidth);
   constexpr int kCut =
       kWidth > kWidestProduct ? kWidestProduct / 2 : 0;  // Narrower parts would be slower.
   pin(weights);
@@ -61,13 +67,16 @@ JAXFLASH_DEVICE void start_weighted_sum(
 #pragma unroll
   for (int i = 0; i < kColumns; i += kProductDepth) {
     const uint32_t* words = weights.registers + i / 4;
-    const auto part = [&]<int kFirst, int kEnd>() {
+    const auto part = [&]<int kFirst, int kEnd>(uint64_t descriptor) {
       Wgmma<Element, kEnd - kFirst, kAlongRows>::from_registers(
-          result.registers + kFirst / 2, accumulate || i > 0, words,
-          right.along_rows(kFirst / kPanelWidth, i));
+          result.registers + kFirst / 2, accumulate || i > 0, words, descriptor);
     };
-    if constexpr (kCut > 0) part.template operator()<0, kCut>();
-    part.template operator()<kCut, kWidth>();
+    if constexpr (kCut > 0) part.template operator()<0, kCut>(right.along_rows(0, i));
+    if constexpr (kJumps) {
+      part.template operator()<kCut, kWidth>(right.along_rows_then(next, i));
+    } else {
+      part.template operator()<kCut, kWidth>(right.along_rows(kCut / kPanelWidth, i));
+    }
   }
   wgmma_commit();
 }
@@ -104,10 +113,10 @@ JAXFLASH_DEVICE void start_fp8_sum(Fragment<kColumns>& result, bool accumulate,
 
 // Starts `result = left^T @ right`, for one panel of `left` and those of `right` from
 // `first_panel`.
-template <class Element, int kRows, int kLeftWidth, int kRightWidth, int kWidth>
+template <class Element, int kRows, int kLeftWidth, int kRightWidth, int kPanelWidth, int kWidth>
 JAXFLASH_DEVICE void start_transposed_sum(Fragment<kWidth>& result,
                                           const SharedTile<kRows, kLeftWidth>& left, int panel,
-                                          const SharedTile<kRows, kRightWidth>& right,
+                                          const SharedTile<kRows, kRightWidth, kPanelWidth>& right,
                                           int first_panel) {
   static_assert(SharedTile<kRows, kLeftWidth>::kPanelWidth == kGroupRows);
   wgmma_fence();

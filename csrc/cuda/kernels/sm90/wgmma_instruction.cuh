@@ -17,9 +17,11 @@ struct Wgmma;
 #define JAXFLASH_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define JAXFLASH_SIXTEEN(i) \
   JAXFLASH_FOUR(i), JAXFLASH_FOUR(i + 4), JAXFLASH_FOUR(i + 8), JAXFLASH_FOUR(i + 12)
-#define JAXFLASH_NAMES_48                                                                 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-  "%19, %20, %21, %22, %23"
+#define JAXFLASH_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define JAXFLASH_NAMES_48                                                       \
+  JAXFLASH_NAMES_16                                                             \
+  ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, " \
+  "%23"
 #define JAXFLASH_NAMES_64 JAXFLASH_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define JAXFLASH_NAMES_72 JAXFLASH_NAMES_64 ", %32, %33, %34, %35"
 #define JAXFLASH_NAMES_80 JAXFLASH_NAMES_72 ", %36, %37, %38, %39"
@@ -33,11 +35,13 @@ struct Wgmma;
 #define JAXFLASH_NAMES_192 \
   JAXFLASH_NAMES_160       \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define JAXFLASH_NAMES_200 JAXFLASH_NAMES_192 ", %96, %97, %98, %99"
 #define JAXFLASH_NAMES_256                                                                   \
   JAXFLASH_NAMES_192                                                                         \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
   "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "     \
   "%125, %126, %127"
+#define JAXFLASH_SUMS_16 JAXFLASH_FOUR(0), JAXFLASH_FOUR(4)
 #define JAXFLASH_SUMS_48 JAXFLASH_SIXTEEN(0), JAXFLASH_FOUR(16), JAXFLASH_FOUR(20)
 #define JAXFLASH_SUMS_64 JAXFLASH_SUMS_48, JAXFLASH_FOUR(24), JAXFLASH_FOUR(28)
 #define JAXFLASH_SUMS_72 JAXFLASH_SUMS_64, JAXFLASH_FOUR(32)
@@ -48,6 +52,7 @@ struct Wgmma;
 #define JAXFLASH_SUMS_136 JAXFLASH_SUMS_128, JAXFLASH_FOUR(64)
 #define JAXFLASH_SUMS_160 JAXFLASH_SUMS_136, JAXFLASH_FOUR(68), JAXFLASH_FOUR(72), JAXFLASH_FOUR(76)
 #define JAXFLASH_SUMS_192 JAXFLASH_SUMS_160, JAXFLASH_SIXTEEN(80)
+#define JAXFLASH_SUMS_200 JAXFLASH_SUMS_192, JAXFLASH_FOUR(96)
 #define JAXFLASH_SUMS_256 JAXFLASH_SUMS_192, JAXFLASH_SIXTEEN(96), JAXFLASH_SIXTEEN(112)
 
 #define JAXFLASH_PRODUCT(columns, types, accumulate) \
@@ -82,6 +87,7 @@ struct Wgmma;
                     e, f)                                                                        \
   JAXFLASH_WGMMA_OF(Float8, "k32.f32.e4m3.e4m3", "", "", columns, a, b, c, d, e, f)
 
+JAXFLASH_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 JAXFLASH_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 JAXFLASH_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 JAXFLASH_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
@@ -92,6 +98,7 @@ JAXFLASH_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 JAXFLASH_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 JAXFLASH_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 JAXFLASH_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+JAXFLASH_WGMMA(200, 100, 101, 102, 103, 104, 105, 106)
 JAXFLASH_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 // Before products whose registers other instructions have used.

@@ -19,7 +19,9 @@ class BiasTile {
         last_column_((kRowsAreQueries ? array.keys : array.queries) - 1),
         column_stride_(kRowsAreQueries ? 1 : array.keys),
         paired_(kRowsAreQueries && array.keys % 2 == 0 && coord.column + kColumns <= array.keys),
-        in_pieces_(paired_ && array.keys % 8 == 0) {
+        in_pieces_(paired_ && array.keys % 8 == 0),
+        is_whole_(!kRowsAreQueries && coord.row + kWarpRows <= array.keys &&
+                  coord.column + kColumns <= array.queries) {
     Element* const plane =
         static_cast<Element*>(array.data) + plane_index * array.queries * array.keys;
     const int last_row = (kRowsAreQueries ? array.queries : array.keys) - 1;
@@ -47,6 +49,9 @@ class BiasTile {
     }
     if (kRowsAreQueries && paired_) {
       each_pair(read_pair);
+    } else if (is_whole_) {
+      each_in_whole(
+          [&](const Element* element, int half, int slot) { visit(*element, half, slot); });
     } else {
       each_pair([&](int half, int slot) {
         visit(*address(half, slot), half, slot);
@@ -57,6 +62,10 @@ class BiasTile {
 
   // Adds atomically. Elements outside the problem must be zero, as hidden ones are.
   JAXFLASH_DEVICE void add(const Fragment<kColumns>& fragment) const {
+    if (is_whole_) {
+      return each_in_whole(
+          [&](float* sum, int half, int slot) { atomicAdd(sum, fragment(half, slot)); });
+    }
     each_pair([&](int half, int slot) {
       const float2 pair{fragment(half, slot), fragment(half, slot + 1)};
       if (pair.x == 0 && pair.y == 0) return;
@@ -73,6 +82,18 @@ class BiasTile {
 
  private:
   static constexpr bool kRowsAreQueries = kSide == Side::kQueries;
+
+  // Calls `visit(address, half, slot)`, with one instruction for each two addresses.
+  template <class Visit>
+  JAXFLASH_DEVICE void each_in_whole(Visit visit) const {
+    Element* const first = rows_[0] + int64_t{column_} * column_stride_;
+#pragma unroll
+    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+      Element* const column = first + int64_t{column_stride_} * slot_column(slot);
+      visit(column, 0, slot);
+      visit(column + 8, 1, slot);
+    }
+  }
 
   template <int kFirstSlot = 0, class Visit>
   JAXFLASH_DEVICE static void each_pair(Visit visit) {
@@ -117,6 +138,7 @@ class BiasTile {
   int column_stride_;
   bool paired_;     // whether each two slots are one aligned access
   bool in_pieces_;  // whether each eight columns are
+  bool is_whole_;   // whether rows are keys, and no index needs clamping
 };
 
 // Has one warp bring a tile of the array into L2, ahead of the warps that will read it.

@@ -8,8 +8,8 @@
 namespace jaxflash::cuda {
 
 // With every option, turns `cotangents` from dp into ds if `kCotangents`, and `scores` into p,
-// after dropout if `kWeights`. `hide(fragment, filler)` masks one. A kernel that computes the
-// query's gradient alone also adds to the bias's here.
+// after dropout if `kWeights`. `hide(fragment, filler)` masks one. It also adds to the bias's
+// gradient, if the launch has one.
 template <class Element, Side kSide, bool kCotangents, bool kWeights, int kColumns,
           class Statistics, class Hide>
 JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
@@ -18,8 +18,7 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
                                    Fragment<kColumns>& scores, Fragment<kColumns>& cotangents) {
   const Attention& attention = call.attention;
   // The bias comes after the cap, so a launch for its gradient leaves the cap's slope out.
-  const bool for_bias =
-      kSide == Side::kQueries && !kWeights && kPossibleOptions & kBias && call.bias_gradient.data;
+  const bool for_bias = kCotangents && kPossibleOptions & kBias && call.bias_gradient.data;
   const bool drops = kPossibleOptions & kDropout && attention.dropout.seeds;
 
   FragmentBits<kColumns> kept;

@@ -24,11 +24,12 @@ class ItemTiles {
   // Where queries do not see the first key, their tiles end with their last key instead. Under a
   // causal window or among documents, only the two outer tiles then need masking, and every row
   // sees a key in the first that it takes. Paged tiles keep their start, which a page may dictate.
-  JAXFLASH_DEVICE ItemTiles(const Plan& plan, const Reach& reach, int alignment = kWarpRows)
-      : start_(reach.any.begin / alignment * alignment),
-        count_(ceil_div(reach.any.end - start_, kColumns)),
-        descends_(kSide == Side::kQueries && !(kPaged && plan.pages.tables) && start_ > 0 &&
-                  count_ > 0) {
+  JAXFLASH_DEVICE ItemTiles(const Plan& plan, const Reach& reach, int alignment = kWarpRows) {
+    if constexpr (kHasMaskMod) alignment = mask_alignment(kColumns);
+    start_ = reach.any.begin / alignment * alignment;
+    count_ = ceil_div(reach.any.end - start_, kColumns);
+    descends_ =
+        kSide == Side::kQueries && !(kPaged && plan.pages.tables) && start_ > 0 && count_ > 0;
     if (descends_) start_ = larger(round_up(reach.any.end, alignment) - count_ * kColumns, 0);
   }
 

@@ -109,12 +109,14 @@ struct FragmentPairs {
     on_slope(slope, pair.half, pair.slot);
   }
 
-  JAXFLASH_DEVICE static bool has_score_mod() { return true; }
-  JAXFLASH_DEVICE void apply_score_mod() const
+  JAXFLASH_DEVICE void apply_score_mod(float by) const
     requires kHasScoreMod
   {
-    if (mod_scores) *mod_scores = scores;
-    cuda::apply_score_mod<kSide>(attention, coord, scores);
+    if (mod_scores) {
+      mod_scores->each(
+          [&](float& x, int half, int slot) { x = __fmul_rn(scores(half, slot), by); });
+    }
+    cuda::apply_score_mod<kSide>(attention, coord, by, scores);
   }
 };
 

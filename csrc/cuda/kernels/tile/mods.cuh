@@ -6,26 +6,42 @@
 
 namespace jaxflash::cuda {
 
-// The functions' arguments for a thread's elements.
-template <Side kSide>
+// Under a mask function, tiles start at a multiple of this. Most of its `//` and `%` by powers of
+// two then have one value in the whole tile.
+JAXFLASH_INLINE constexpr int mask_alignment(int columns) { return columns & -columns; }
+
+template <int kPower>
+inline constexpr int kExponent = 1 + kExponent<kPower / 2>;
+template <>
+inline constexpr int kExponent<1> = 0;
+
+// The functions' arguments for a thread's elements. The column is a multiple of `kAlignment`.
+template <Side kSide, int kAlignment = 1>
 class FragmentIndices {
  public:
   JAXFLASH_DEVICE FragmentIndices(const Mask& mask, const TileCoord& coord) {
-    const int row = coord.row + row_in_warp(0);
-    const int column = coord.column + lane_column();
-    first_ = {coord.b, coord.head, mask.position(coord.b, kOwnsQueries ? row : column),
-              kOwnsQueries ? column : row};
-    // These change no pair inside the problem. They tell the compiler that `//` and `%` need no
-    // sign.
-    first_.key &= kMaxAxis;
-    if (JAXFLASH_HAS_SMALL_POSITIONS) first_.position &= kMaxAxis;
+    const IndexBase rows{coord.row, kExponent<kWarpRows>};
+    const IndexBase columns{coord.column, kExponent<kAlignment>};
+    const int row = rows.value + row_in_warp(0);
+    const int column = columns.value + lane_column();
+    first_ = {coord.b, coord.head, kOwnsQueries ? row : column, kOwnsQueries ? column : row};
+    if constexpr (kPositions != Positions::kUnmoved)
+      first_.position = mask.position(coord.b, first_.position);
+    if (kPositions == Positions::kUnmoved && (kOwnsQueries || kAlignment > 1))
+      first_.position_base = kOwnsQueries ? rows : columns;
+    if (!kOwnsQueries || kAlignment > 1) first_.key_base = kOwnsQueries ? columns : rows;
   }
 
   JAXFLASH_DEVICE ModIndices<> at(int half, int slot) const {
     const int row = 8 * half;
     const int column = slot_column(slot);
-    return {first_.b, first_.head, moved_position(first_.position, kOwnsQueries ? row : column),
-            first_.key + (kOwnsQueries ? column : row)};
+    return {first_.b,
+            first_.head,
+            moved_position(first_.position, kOwnsQueries ? row : column),
+            first_.key + (kOwnsQueries ? column : row),
+            kOwnsQueries ? row - column : column - row,
+            first_.position_base,
+            first_.key_base};
   }
 
  private:
@@ -90,10 +106,10 @@ JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& c
 
 template <Side kSide, int kColumns>
 JAXFLASH_DEVICE void apply_score_mod(const Attention& attention, const TileCoord& coord,
-                                     Fragment<kColumns>& scores) {
+                                     float factor, Fragment<kColumns>& scores) {
   update_pairs<kSide>(attention, coord, scores, scores,
                       [&](float x, float, auto indices, auto run) {
-                        return score_mod(attention.score, indices, x, run);
+                        return score_mod(attention.score, indices, x, factor, run);
                       });
 }
 

@@ -51,7 +51,17 @@ struct WarpSpans {
     const Interval columns =
         plan.span<kSide>(mask, coord.b, coord.row + lane_index() % kWarpRows).columns;
     __syncwarp();
+    return of(columns);
+  }
+
+  // Each lane gives those of row `lane % 16`.
+  JAXFLASH_DEVICE static WarpSpans of(Interval columns) {
     return {lane_index() < kWarpRows ? columns.begin : columns.end};
+  }
+
+  JAXFLASH_DEVICE bool all_cover(Interval columns) const {
+    return __all_sync(kAllLanes,
+                      lane_index() < kWarpRows ? bound <= columns.begin : bound >= columns.end);
   }
 
   template <int kColumns>
@@ -98,7 +108,7 @@ struct VisiblePairs {
   JAXFLASH_DEVICE void keep_by_mask_mod() const
     requires kHasMaskMod
   {
-    const FragmentIndices<kSide> indices(mask, coord);
+    const FragmentIndices<kSide, mask_alignment(kColumns)> indices(mask, coord);
 #pragma unroll(kUnrollsMask ? kColumns / 4 : 1)
     for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
       if (!mask_mod(mask, indices.at(0, slot))) bits.halves[0] &= ~(Word{1} << slot);

@@ -18,7 +18,8 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
   BackwardParameters parameters{.call = call,
                                 .scalars = Scalars::of(attention),
                                 .plan = prepass.plan,
-                                .delta = static_cast<const float*>(prepass.delta)};
+                                .delta = static_cast<const float*>(prepass.delta),
+                                .dq_order = prepass.dq_order};
 
   struct Arrays {
     const Tokens& tokens;
@@ -51,10 +52,17 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
     schedule.section_heads =
         smaller(schedule.section_heads, round_up(kMostHeads, schedule.heads / shape.key_heads));
   }
+#ifdef X_HARNESS
+  if (x_knobs[0])
+    parameters.schedule.section_heads =
+        smaller(x_knobs[0], parameters.schedule.items / parameters.schedule.tiles);
+#endif
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/backward.cuh", "sm90::backward_kernel");
-  return launch(queue, launchable<backward_kernel<Config>>.or_from(source),
-                persistent_blocks(parameters.schedule, queue.device),
+  Launchable<BackwardParameters> kernel(source);
+  if constexpr (Config::kOptions != kScoreMod)
+    kernel = launchable<backward_kernel<Config>>.or_from(source);
+  return launch(queue, kernel, persistent_blocks(parameters.schedule, queue.device),
                 WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters);
 }
 

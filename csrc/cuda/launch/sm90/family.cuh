@@ -7,17 +7,12 @@
 
 namespace jaxflash::cuda::sm90 {
 
-// The options that choose a kernel, which can take a mask function besides. The softcap's own
-// leaves the cap to the exponential.
-inline unsigned kernel_options(const Attention& attention) {
-  const unsigned options = options_of(attention, kMaskMod);
-  return options == kSoftcap && !can_defer(attention.score.softcap) ? kAnyOptions : options;
-}
-
 // Calls `run(config)`.
 template <class Element, HeadDims kHeadDims, Pass kPass, class Run>
 Status with_config(unsigned options, Run run) {
-  if (options == 0) return run(Config<Element, kHeadDims, 0, kPass>{});
+  if constexpr (has_kernel(kPass, kHeadDims, true)) {
+    if (options == 0) return run(Config<Element, kHeadDims, 0, kPass>{});
+  }
   if constexpr (has_own_kernel(kSoftcap, kPass, kHeadDims)) {
     if (options == kSoftcap) return run(Config<Element, kHeadDims, kSoftcap, kPass>{});
   }
@@ -30,7 +25,11 @@ Status with_config(unsigned options, Run run) {
   if constexpr (has_own_kernel(kScoreMod, kPass, kHeadDims)) {
     if (options == kScoreMod) return run(Config<Element, kHeadDims, kScoreMod, kPass>{});
   }
-  return run(Config<Element, kHeadDims, kAnyOptions, kPass>{});
+  if constexpr (has_kernel(kPass, kHeadDims, false)) {
+    return run(Config<Element, kHeadDims, kAnyOptions, kPass>{});
+  } else {
+    return internal_error("no kernel of this family takes the call's options");
+  }
 }
 
 template <class Element, HeadDims kHeadDims, Pass kPass>
@@ -46,9 +45,16 @@ Status launch_pass(const BackwardCall& call, const Prepass& prepass, int* counte
 template <class Element, int kHeadSize, int kValueSize>
 Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, const Prepass& prepass,
                                                    const Queue& queue) {
+  const unsigned options = kernel_options(call.attention);
+  if constexpr (kHeadSize <= 96) {
+    if (const auto items = short_items_of(call.attention, prepass.plan)) {
+      const auto run = options ? launch_short_forward<ShortForward<Element, kHeadSize, true>>
+                               : launch_short_forward<ShortForward<Element, kHeadSize, false>>;
+      return run(call, prepass, *items, queue);
+    }
+  }
   return with_config<Element, HeadDims{kHeadSize, kValueSize}, Pass::kForward>(
-      kernel_options(call.attention),
-      [&](auto config) { return launch_forward<decltype(config)>(call, prepass, queue); });
+      options, [&](auto config) { return launch_forward<decltype(config)>(call, prepass, queue); });
 }
 
 template <class Element, int kHeadSize, int kValueSize>
@@ -57,7 +63,7 @@ Status Family<Element, kHeadSize, kValueSize>::run(const BackwardCall& call, con
   static constexpr HeadDims kHeadDims{kHeadSize, kValueSize};
   int* counter = prepass.counters;
   const auto by_keys = [&](const BackwardCall& part, const Queue& queue) -> Status {
-    if constexpr (can_pair(kHeadDims)) {
+    if (can_accumulate(part.attention)) {
       return launch_pass<Element, kHeadDims, Pass::kKeysAndValues>(part, prepass, counter++, queue);
     } else {
       JAXFLASH_TRY((launch_pass<Element, kHeadDims, Pass::kValues>(part, prepass, counter++,

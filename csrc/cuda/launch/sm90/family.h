@@ -2,9 +2,7 @@
 // compiles some.
 #pragma once
 
-#include "cuda/kernels/sm90/config.h"
-#include "cuda/launch/families.h"
-#include "cuda/launch/prepass.h"
+#include "cuda/launch/sm90/choice.h"
 
 namespace jaxflash::cuda::sm90 {
 
@@ -13,5 +11,18 @@ struct Family {
   static Status run(const ForwardCall& call, const Prepass& prepass, const Queue& queue);
   static Status run(const BackwardCall& call, const Prepass& prepass, const Queue& queue);
 };
+
+// Calls with no options have one more family.
+inline constexpr std::array<HeadDims, 6> kPlainHeadDims{
+    {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}};
+
+template <class Call>
+Status run(const Call& call, const Prepass& prepass, const Queue& queue) {
+  const auto run_family = [&](auto family) { return family.run(call, prepass, queue); };
+  bool is_plain = kernel_options(call.attention) == 0;
+  if constexpr (std::is_same_v<Call, BackwardCall>) is_plain &= !call.scale_gradient;
+  return is_plain ? with_family<Family, kPlainHeadDims>(call.attention, run_family)
+                  : with_family<Family>(call.attention, run_family);
+}
 
 }  // namespace jaxflash::cuda::sm90

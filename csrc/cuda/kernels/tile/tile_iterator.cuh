@@ -4,7 +4,7 @@
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/tile/item_tiles.cuh"
 
-namespace jaxflash::cuda::sm80 {
+namespace jaxflash::cuda {
 
 template <Side kSide, int kRows, int kColumns, bool kGeneral, bool kPaged = false>
 class TileIterator {
@@ -62,40 +62,6 @@ class TileIterator {
   unsigned own_ = 0;      // this lane's tile: its column and flags
 };
 
-// For a block that owns queries: starts loading a step's keys or values, unless it is the stop.
-template <int kThreads>
-class KeyLoader {
- public:
-  JAXFLASH_DEVICE KeyLoader(const Attention& attention, const TileCoord& item)
-      : head_(attention.shape.key_head_of(item.head)),
-        length_(attention.mask.keys.length(item.b)) {}
-
-  template <class Element, class Tile>
-  JAXFLASH_DEVICE void from_cache(Tile& tile, const TokenArray& array, DType dtype,
-                                  const Mask& mask, const Plan& plan, const Step& step) const {
-    if (step.flags & Step::kStop) return;
-    const int b = step.coord.b;
-    const Pages& pages = plan.pages;
-    tile.template start_gathering<kThreads, Element>(array, dtype, head_, [&](int row) -> int64_t {
-      const int key = step.coord.column + row;
-      if (key >= length_) return -1;
-      if (!pages.tables) return plan.first_key(mask, b) + key;
-      const int page = pages.page_of(b, key);
-      return page < 0 ? -1 : pages.token_of(page, key);
-    });
-  }
-
-  template <class Tile>
-  JAXFLASH_DEVICE void operator()(Tile& tile, const TokenArray& array, const Step& step) const {
-    if (step.flags & Step::kStop) return;
-    tile.template start_loading<kThreads>(array, length_, step.coord.b, head_, step.coord.column);
-  }
-
- private:
-  int head_;
-  int length_;
-};
-
 // Hides what a band of queries does not see in a step.
 template <bool kGeneral, bool kPaged = false, int kColumns>
 JAXFLASH_DEVICE void hide(const Mask& mask, const Plan& plan, TileCoord coord, int flags,
@@ -107,4 +73,4 @@ JAXFLASH_DEVICE void hide(const Mask& mask, const Plan& plan, TileCoord coord, i
       .fill_others(scores, filler);
 }
 
-}  // namespace jaxflash::cuda::sm80
+}  // namespace jaxflash::cuda

@@ -1,0 +1,88 @@
+// What the warps of Hopper's backward kernel share: its parameters, its tiles and their pipelines.
+#pragma once
+
+#include "cuda/kernels/sm90/column_statistics.cuh"
+#include "cuda/kernels/sm90/config.h"
+#include "cuda/kernels/sm90/dq_exchange.cuh"
+#include "cuda/kernels/sm90/tile_scheduler.cuh"
+#include "cuda/kernels/tile/logits.cuh"
+
+namespace jaxflash::cuda::sm90 {
+
+struct BackwardParameters {
+  TensorMap rows;
+  TensorMap row_values;
+  TensorMap columns;
+  TensorMap column_values;
+  Destination row_gradient;
+  Destination value_gradient;
+  BackwardCall call;
+  Scalars scalars;
+  Plan plan;
+  Schedule schedule;
+  const float* delta;
+  DqOrder dq_order;
+};
+
+template <class Config>
+struct Backward {
+  using Element = typename Config::Element;
+  static constexpr bool kGeneral = Config::kGeneral;
+  static constexpr int kGroups = 2;
+  static constexpr int kStages = Config::kTiling.stages;
+  static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kWarps = kGroups * kGroupWarps;
+  static constexpr int kColumns = Config::kTiling.columns;
+  static constexpr int kHeadSize = Config::kHeadDims.head;
+  static constexpr int kValueSize = Config::kHeadDims.value;
+
+  static constexpr Pass kPass = Config::kPass;
+  static constexpr bool kOwnsKeys = kPass != Pass::kQueries;
+  static constexpr Side kSide = kOwnsKeys ? Side::kKeys : Side::kQueries;
+  static constexpr bool kRowGradient = kPass != Pass::kValues;
+  static constexpr bool kValueGradient = kPass == Pass::kValues || kPass == Pass::kKeysAndValues;
+  static constexpr bool kCanFuse = kPass == Pass::kKeysAndValues;
+
+  using Exchange = DqExchange<Element, kCanFuse ? kColumns : kGroupRows, kHeadSize>;
+  using RowTile =
+      std::conditional_t<kCanFuse, typename Exchange::Keys, SharedTile<kRows, kHeadSize>>;
+  using RowValueTile = SharedTile<kRows, kValueSize>;
+  using ColumnTile = SharedTile<kColumns, kHeadSize>;
+  using ColumnValueTile = SharedTile<kColumns, kValueSize>;
+  using Scores = Fragment<kColumns>;
+  using PackedScores = PackedFragment<Element, kColumns>;
+
+  // The next item's keys can arrive while this one's last product still reads the old ones.
+  static constexpr int kRowStages = kCanFuse && !Config::kPatchFollows ? 2 : 1;
+  static constexpr int kColumnBytes = ColumnTile::kBytes + ColumnValueTile::kBytes;
+  static constexpr int kBytesTaken =
+      kRowStages * RowTile::kBytes + (kRowGradient ? RowValueTile::kBytes : 0) +
+      kStages * kColumnBytes + (kCanFuse ? sizeof(typename Exchange::Tiles) : 0);
+  static constexpr int kResultWidth = kRowGradient ? kHeadSize : kValueSize;
+  static constexpr int kEpilogueBytes =
+      kCanFuse ? Exchange::kEpilogueBytes : WarpTile<kResultWidth>::kBytes;
+  using Epilogue = EpilogueBufferIfRoom<kEpilogueBytes, kWarps, kBytesTaken>;
+  using Steps = TileScheduler<kSide, kRows, kColumns, kWarpRows, kGeneral, false, kStages + 2>;
+  using Table =
+      StatisticsTable<kColumns, Config::kFoldsOffsets, Config::kFoldsDeltas, Config::kPatchFollows>;
+
+  struct Shared {
+    // Not last: memcheck takes a product to read twice as much of a table as it does.
+    Optional<kOwnsKeys, Table> statistics[kStages];
+    Steps steps;
+    Optional<kCanFuse, Exchange> exchange;
+    Pipeline<kRowStages> row_pipeline;  // one use an item
+    Pipeline<1> row_value_pipeline;     // likewise
+    Pipeline<kStages> column_pipeline;  // one use a step; also commits `statistics` and the step
+    // Here an absent one takes no room. Host and device would lay out `no_unique_address` apart.
+    Optional<kCanFuse, typename Exchange::Tiles> score_gradients;
+    Optional<kRowGradient, RowValueTile> row_values;
+    RowTile rows[kRowStages];
+    ColumnTile columns[kStages];
+    ColumnValueTile column_values[kStages];
+    Epilogue epilogues[kWarps];
+  };
+  static_assert(sizeof(Shared) <= kSharedBytes);
+};
+
+}  // namespace jaxflash::cuda::sm90

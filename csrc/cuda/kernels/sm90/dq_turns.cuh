@@ -1,0 +1,97 @@
+// How a dQ store warp keeps a `DqOrder`.
+//
+// Every item walks each of its heads' queries from the last to the first, and tells the others how
+// far it has come. Items are claimed in order, so one waits only for blocks that are running. The
+// keys' intervals of queries must all end together and begin in order, as under a causal mask: an
+// item that has ended has then waited for all that a later one can need.
+#pragma once
+
+#include "cuda/kernels/common/dq_order.h"
+#include "cuda/kernels/common/step.cuh"
+#include "cuda/kernels/sm90/bulk_copy.cuh"
+#include "cuda/kernels/tile/fragment.cuh"
+
+namespace jaxflash::cuda::sm90 {
+
+class DqTurns {
+ public:
+  JAXFLASH_DEVICE DqTurns(const DqOrder& order, const Schedule& schedule, int queries, int writer)
+      : order_(order), schedule_(schedule), queries_(queries), writer_(writer) {}
+
+  // Says which step's sums come next.
+  JAXFLASH_DEVICE void begin(const Step& step) {
+    if (!order_.progress) return;
+    const TileCoord& coord = step.coord;
+    const unsigned head = coord.head / unsigned(schedule_.query_heads);
+    if (step.flags & Step::kFirst) {
+      const int tile = coord.row / DqOrder::kKeys;
+      item_ = (coord.b * schedule_.heads + head) * schedule_.tiles + tile;
+      lead_ = order_.is_total ? smaller(tile, 1) : tile;
+      seen_ = lead_ ? 0 : kEnd;
+    }
+    const int runs = ceil_div(queries_, kWarpRows);
+    position_ = (coord.head - head * schedule_.query_heads + 1) * runs - coord.column / kWarpRows;
+  }
+
+  JAXFLASH_DEVICE bool stores() const { return order_.first_stores && lead_ == 0; }
+
+  JAXFLASH_DEVICE void wait() {
+    if (seen_ >= position_) return;
+    for (look(); seen_ < position_; look()) __nanosleep(40);
+  }
+
+  // Best called while the warp has to wait anyway: the next `wait` then often has nothing to do.
+  JAXFLASH_DEVICE void look() {
+    if (seen_ == kEnd) return;
+    int found;
+#ifdef X_RELAXED
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
+#else
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+#endif
+                 : "=r"(found)
+                 : "l"(progress_of(item_ - lead_, lane_index() % DqOrder::kWriters))
+                 : "memory");
+    seen_ = __reduce_min_sync(kAllLanes, found);
+#ifndef X_RELAXED
+    fence_global_proxy();
+#endif
+  }
+
+  // Once the step's copies have started.
+  JAXFLASH_DEVICE void pass(bool is_last) {
+    if (!order_.is_total && !stores()) return;
+#ifdef X_PERIOD
+    if (!is_last && ++count_ % X_PERIOD) return;
+#endif
+    await_stores();
+    __syncwarp();
+    if (lane_index() != 0) return;
+#ifdef X_RELAXED
+    asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(progress_of(item_, writer_)),
+#else
+    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(progress_of(item_, writer_)),
+#endif
+                 "r"(is_last ? kEnd : position_)
+                 : "memory");
+  }
+
+ private:
+  static constexpr int kEnd = INT32_MAX;
+
+  JAXFLASH_DEVICE size_t progress_of(unsigned item, int writer) const {
+    return __cvta_generic_to_global(order_.progress + item * DqOrder::kWriters + writer);
+  }
+
+  const DqOrder& order_;
+  const Schedule& schedule_;
+  const int& queries_;
+  const int writer_;
+  unsigned count_ = 0;
+  int item_ = 0;
+  int lead_ = 0;      // how many items earlier is the one that it follows, if any
+  int position_ = 0;  // in runs of queries, over all of the item's heads
+  int seen_ = kEnd;   // that other item's position
+};
+
+}  // namespace jaxflash::cuda::sm90
