@@ -219,8 +219,10 @@ def _accumulates(buffers: Arrays, types: Types, options: Options) -> bool:
         or buffers.keys() & {"windows", "query_segments", "mask"}
     ):
         return False
-    largest_head = 192 if _has_no_options(buffers, options) else 128
-    return query.shape[3] <= largest_head and value.shape[3] <= 128
+    is_plain = _has_no_options(buffers, options)
+    if is_plain and not options.deterministic and not options.mask_mod:
+        return True
+    return query.shape[3] <= (192 if is_plain else 128) and value.shape[3] <= 128
 
 
 def _has_no_options(arrays: Arrays, options: Options) -> bool:

@@ -62,6 +62,18 @@ Action move_matrices(const Statement& s) {
   };
 }
 
+Action transpose_matrix(const Statement& s) {
+  return [&s](Warp& warp) {
+    uint16_t elements[8][8];
+    each_element(warp.slots[s.slot(1)],
+                 [&](int row, int column, uint16_t x) { elements[column][row] = x; });
+    warp.set(s.slot(0), [&](int lane) {
+      const uint16_t* pair = elements[lane / 4] + lane % 4 * 2;
+      return pair[0] | uint32_t{pair[1]} << 16;
+    });
+  };
+}
+
 void read_left(Warp& warp, const Operand& operand, auto& factors) {
   for (int i = 0; i < 4; ++i) {
     each_element(warp.slots[operand.slots[i]], [&](int row, int unit, uint16_t x) {
@@ -159,6 +171,7 @@ Action wgmma(const Statement& s) {
 
 Action matrix_instruction(const Statement& s) {
   if (s.name() == "ldmatrix" || s.name() == "stmatrix") return move_matrices(s);
+  if (s.name() == "movmatrix") return transpose_matrix(s);
   return s.name() == "mma" ? mma(s) : s.name() == "wgmma" ? wgmma(s) : Action();
 }
 

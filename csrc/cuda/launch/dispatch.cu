@@ -126,9 +126,7 @@ bool can_accumulate(const BackwardCall& call, const Device& device) {
   const Attention& attention = call.attention;
   if (!uses_tensor_cores(attention) || call.scale_gradient) return false;
   if (call.bias_gradient.data && has_option(attention, kSoftcap)) return false;
-  if (!is_on_hopper(attention, device)) return !call.deterministic;
-  return sm90::can_accumulate(attention) &&
-         (!call.deterministic || sm90::can_order(attention.mask));
+  return is_on_hopper(attention, device) ? sm90::can_accumulate(call) : !call.deterministic;
 }
 
 template <class Call>

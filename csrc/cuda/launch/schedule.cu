@@ -84,6 +84,22 @@ Status schedule_queries(const Attention& attention, const Plan& plan, int tile_r
   return list_ragged_tiles(attention, plan, tile_rows, queue);
 }
 
+Status schedule_keys(const BackwardCall& call, int tile_rows, const DqOrder& order,
+                     const Device& device, int* counter, Schedule& schedule) {
+  const Shape& shape = call.attention.shape;
+  JAXFLASH_TRY(make_schedule(call.attention, shape.keys, tile_rows, call.key_gradient.heads, device,
+                             counter, schedule));
+  if (call.query_accumulator) {  // Its sums double what a head keeps in L2.
+    constexpr int kMostHeads = 12;
+    schedule.section_heads =
+        smaller(schedule.section_heads, round_up(kMostHeads, schedule.heads / shape.key_heads));
+  }
+#ifdef X_HARNESS
+  if (x_knobs[0]) schedule.section_heads = smaller(x_knobs[0], schedule.items / schedule.tiles);
+#endif
+  return {};
+}
+
 int64_t most_ragged_tiles(const Shape& shape, const Plan& plan, int tile_rows) {
   return shape.queries / tile_rows + smaller(shape.batch, shape.queries / (plan.split_queries + 1));
 }

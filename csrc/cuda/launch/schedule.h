@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "cuda/kernels/common/dq_order.h"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/launch/runtime.h"
 
@@ -15,6 +16,10 @@ Status make_schedule(const Attention& attention, int rows, int tile_rows, int he
 // and a prepass fills `plan.ragged_tiles` and `plan.ragged_count`.
 Status schedule_queries(const Attention& attention, const Plan& plan, int tile_rows,
                         const Queue& queue, int* counter, Schedule& schedule);
+
+// For Hopper's blocks that own keys.
+Status schedule_keys(const BackwardCall& call, int tile_rows, const DqOrder& order,
+                     const Device& device, int* counter, Schedule& schedule);
 
 int64_t most_ragged_tiles(const Shape& shape, const Plan& plan, int tile_rows);
 

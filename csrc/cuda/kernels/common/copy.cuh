@@ -69,4 +69,12 @@ JAXFLASH_DEVICE void store_matrices(uint32_t address, const uint32_t* words) {
                : "memory");
 }
 
+// The same, with each lane giving the address of one column.
+JAXFLASH_DEVICE void store_transposed_matrices(uint32_t address, const uint32_t* words) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 }  // namespace jaxflash::cuda

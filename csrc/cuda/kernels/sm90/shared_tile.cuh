@@ -71,6 +71,23 @@ struct alignas(1024) SharedTile : Panels<kRows, kWidth, kPanelWidthValue> {
     }
   }
 
+  // The same, with the warp's rows rounded and written as columns.
+  template <class Element>
+  JAXFLASH_DEVICE void store_transposed(const Fragment<kRows>& fragment, int first_column) {
+    static_assert(kPanels == 1);
+    PackedFragment<Element, kRows> packed;
+    packed.assign(fragment);
+    const unsigned lane = lane_index();
+    const unsigned row = lane / 16 * 8 + lane % 8;
+    const unsigned piece = first_column / 8 + lane / 8 % 2;
+    const uint32_t start =
+        shared_address(this) + row * kRowBytes + (piece ^ Layout::line_of(row)) * 16;
+#pragma unroll
+    for (int i = 0; i < kRows; i += 16) {
+      store_transposed_matrices(start + i * kRowBytes, packed.registers + i / 4);
+    }
+  }
+
   // wgmma's descriptor of the rows from `first_row`, for a product that sums along the width,
   // at the 16 elements from `index`.
   JAXFLASH_DEVICE uint64_t along_width(int first_row, int index) const {

@@ -128,4 +128,23 @@ JAXFLASH_DEVICE void start_transposed_sum(Fragment<kWidth>& result,
   wgmma_commit();
 }
 
+// Starts `sums += left^T @ right^T`, with a fragment for each panel of `left`.
+template <class Element, int kPanels, int kColumns, int kDepth>
+JAXFLASH_DEVICE void start_transposed_products(Fragment<kColumns> (&sums)[kPanels],
+                                             const SharedTile<kDepth, kPanels * kGroupRows>& left,
+                                             const SharedTile<kColumns, kDepth>& right) {
+#pragma unroll
+  for (auto& panel : sums) pin(panel);
+  wgmma_fence();
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+    for (int i = 0; i < kDepth; i += kProductDepth) {
+      Wgmma<Element, kColumns, kAlongWidth, kAlongRows>::from_shared(
+          sums[panel].registers, true, left.along_rows(panel, i), right.along_width(0, i));
+    }
+  }
+  wgmma_commit();
+}
+
 }  // namespace jaxflash::cuda::sm90

@@ -10,7 +10,7 @@ enum Along : int { kAlongWidth, kAlongRows };
 
 // `from_shared(sums, accumulate, left, right)` takes two descriptors, and `from_registers` four
 // words in place of the first.
-template <class Element, int kColumns, Along kAlong = kAlongWidth>
+template <class Element, int kColumns, Along kAlong = kAlongWidth, Along kLeftAlong = kAlong>
 struct Wgmma;
 
 // Inline PTX must name each of its registers.
@@ -61,14 +61,14 @@ struct Wgmma;
 
 // `a` to `g` are the numbers of the operands after the sums.
 #define JAXFLASH_WGMMA_OF(Element, types, shared_along, register_along, columns, a, b, c, d, e, f) \
-  template <Along kAlong>                                                                          \
-  struct Wgmma<Element, columns, kAlong> {                                                         \
+  template <Along kAlong, Along kLeftAlong>                                                                          \
+  struct Wgmma<Element, columns, kAlong, kLeftAlong> {                                                         \
     JAXFLASH_DEVICE static void from_shared(float* sums, bool accumulate, uint64_t left,           \
                                             uint64_t right) {                                      \
       asm volatile(JAXFLASH_PRODUCT(columns, types, c) "%" #a ", %" #b ", p, 1, 1" shared_along    \
                                                        "; }"                                       \
                    : JAXFLASH_SUMS_##columns                                                       \
-                   : "l"(left), "l"(right), "r"(int{accumulate}), "n"(int{kAlong}));               \
+                   : "l"(left), "l"(right), "r"(int{accumulate}), "n"(int{kAlong}), "n"(int{kLeftAlong}));               \
     }                                                                                              \
     JAXFLASH_DEVICE static void from_registers(float* sums, bool accumulate, const uint32_t* left, \
                                                uint64_t right) {                                   \
@@ -81,9 +81,9 @@ struct Wgmma;
   };
 
 #define JAXFLASH_WGMMA(columns, a, b, c, d, e, f, g)                                             \
-  JAXFLASH_WGMMA_OF(__nv_bfloat16, "k16.f32.bf16.bf16", ", %" #d ", %" #d, ", %" #g, columns, a, \
+  JAXFLASH_WGMMA_OF(__nv_bfloat16, "k16.f32.bf16.bf16", ", %" #e ", %" #d, ", %" #g, columns, a, \
                     b, c, d, e, f)                                                               \
-  JAXFLASH_WGMMA_OF(__half, "k16.f32.f16.f16", ", %" #d ", %" #d, ", %" #g, columns, a, b, c, d, \
+  JAXFLASH_WGMMA_OF(__half, "k16.f32.f16.f16", ", %" #e ", %" #d, ", %" #g, columns, a, b, c, d, \
                     e, f)                                                                        \
   JAXFLASH_WGMMA_OF(Float8, "k32.f32.e4m3.e4m3", "", "", columns, a, b, c, d, e, f)
 

@@ -152,4 +152,30 @@ JAXFLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, const float 
                       first_column);
 }
 
+// Writes a transposed fragment: its columns are tokens, and the warp's rows 16 of their elements.
+template <class Element, int kColumns>
+JAXFLASH_DEVICE void store_columns(const PackedFragment<Element, kColumns>& fragment,
+                                   const TokenArray& array, int b, int head, int first_token,
+                                   int first_element) {
+  const int token = first_token + lane_index() / 4 + lane_index() / 2 % 2 * 8;
+  const int element = first_element + lane_index() % 2 * 8;
+  const int tokens = element < array.width ? array.tokens - token : 0;
+  Element* const target = array.at<Element>(b, token, head) + element;
+#pragma unroll
+  for (int offset = 0; offset < kColumns; offset += 16) {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                   : "=r"(words[i])
+                   : "r"(fragment.registers[offset / 4 + i]));
+    }
+    quad_transpose(words);
+    if (offset < tokens) {
+      *reinterpret_cast<uint4*>(target + offset * array.token_stride()) = {words[0], words[1],
+                                                                           words[2], words[3]};
+    }
+  }
+}
+
 }  // namespace jaxflash::cuda

@@ -43,20 +43,10 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
       shape.batch));
   JAXFLASH_TRY(describe_result<Kernel::kValueSize>(parameters.value_gradient, call.value_gradient,
                                                    shape.batch));
-  JAXFLASH_TRY(make_schedule(attention, rows.tokens.count, Kernel::kRows,
-                             Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
-                             queue.device, counter, parameters.schedule));
-  if (call.query_accumulator) {  // Its sums double what a head keeps in L2.
-    constexpr int kMostHeads = 12;
-    Schedule& schedule = parameters.schedule;
-    schedule.section_heads =
-        smaller(schedule.section_heads, round_up(kMostHeads, schedule.heads / shape.key_heads));
-  }
-#ifdef X_HARNESS
-  if (x_knobs[0])
-    parameters.schedule.section_heads =
-        smaller(x_knobs[0], parameters.schedule.items / parameters.schedule.tiles);
-#endif
+  JAXFLASH_TRY(Kernel::kOwnsKeys ? schedule_keys(call, Kernel::kRows, prepass.dq_order, queue.device,
+                                                 counter, parameters.schedule)
+                                 : make_schedule(attention, shape.queries, Kernel::kRows, shape.heads,
+                                                 queue.device, counter, parameters.schedule));
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/backward.cuh", "sm90::backward_kernel");
   Launchable<BackwardParameters> kernel(source);

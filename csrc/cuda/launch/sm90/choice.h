@@ -14,16 +14,23 @@ inline unsigned kernel_options(const Attention& attention) {
   return options == kSoftcap && !can_defer(attention.score.softcap) ? kAnyOptions : options;
 }
 
-// Whether blocks that own keys have the registers to add up the query's gradient too.
-inline bool can_accumulate(const Attention& attention) {
+inline bool can_pair(const Attention& attention) {
   return can_pair({attention.shape.head_size, attention.shape.value_size},
                   kernel_options(attention) == 0);
 }
 
-// Whether the mask allows a `DqOrder`: see cuda/kernels/sm90/dq_turns.cuh.
-inline bool can_order(const Mask& mask) {
-  return mask.window_left >= kOpenWindow && !mask.windows && !mask.queries.segments &&
-         !mask.array.data && !mask.mod;
+// Whether the kernel and the mask allow a `DqOrder`: see cuda/kernels/sm90/dq_turns.cuh.
+inline bool can_order(const Attention& attention) {
+  const Mask& mask = attention.mask;
+  return can_pair(attention) && mask.window_left >= kOpenWindow && !mask.windows &&
+         !mask.queries.segments && !mask.array.data && !mask.mod;
+}
+
+// Whether blocks that own keys can add up the query's gradient too.
+inline bool can_accumulate(const BackwardCall& call) {
+  const Attention& attention = call.attention;
+  if (call.deterministic) return can_order(attention);
+  return can_pair(attention) || options_of(attention) == 0;
 }
 
 // For a call with a query accumulator.
@@ -31,7 +38,7 @@ inline DqOrder dq_order_of(const BackwardCall& call) {
   const Mask& mask = call.attention.mask;
   const bool all_see_first_key = !mask.queries.lengths && !mask.keys.lengths &&
                                  !mask.query_offsets && mask.query_offset + mask.window_right >= 0;
-  return {call.deterministic, can_order(mask) && all_see_first_key};
+  return {call.deterministic, can_order(call.attention) && all_see_first_key};
 }
 
 }  // namespace jaxflash::cuda::sm90

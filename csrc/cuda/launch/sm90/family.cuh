@@ -63,7 +63,7 @@ Status Family<Element, kHeadSize, kValueSize>::run(const BackwardCall& call, con
   static constexpr HeadDims kHeadDims{kHeadSize, kValueSize};
   int* counter = prepass.counters;
   const auto by_keys = [&](const BackwardCall& part, const Queue& queue) -> Status {
-    if (can_accumulate(part.attention)) {
+    if (can_pair(part.attention)) {
       return launch_pass<Element, kHeadDims, Pass::kKeysAndValues>(part, prepass, counter++, queue);
     } else {
       JAXFLASH_TRY((launch_pass<Element, kHeadDims, Pass::kValues>(part, prepass, counter++,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/launch/sm90/choice.h"
+#include "cuda/launch/sm90/wide_backward.h"
 
 namespace jaxflash::cuda::sm90 {
 
@@ -20,7 +21,11 @@ template <class Call>
 Status run(const Call& call, const Prepass& prepass, const Queue& queue) {
   const auto run_family = [&](auto family) { return family.run(call, prepass, queue); };
   bool is_plain = kernel_options(call.attention) == 0;
-  if constexpr (std::is_same_v<Call, BackwardCall>) is_plain &= !call.scale_gradient;
+  if constexpr (std::is_same_v<Call, BackwardCall>) {
+    if (call.query_accumulator && !can_pair(call.attention))
+      return run_wide_backward(call, prepass, queue);
+    is_plain &= !call.scale_gradient;
+  }
   return is_plain ? with_family<Family, kPlainHeadDims>(call.attention, run_family)
                   : with_family<Family>(call.attention, run_family);
 }
