@@ -359,7 +359,14 @@ SUITES = {
         _of_size(96),
         Case("float16", dtype="float16"),
     ],
-    "float32": [Case("float32, causal", dtype="float32")],
+    "float32": [
+        replace(case, dtype="float32")
+        for case in (
+            _unmasked("head 64, full", 4, 4096, 16, 64),
+            Case("head 128, causal"),
+            _of_size(32, "head 32, causal, length 700", batch=32, length=700, heads=12),
+        )
+    ],
     "cpu": [replace(_ON_CPU, name=f"length {length}", length=length) for length in (2048, 4096)],
     "cpu-functions": [
         replace(case, name=f"{case.name}, length {case.length}", peers=(PLAIN,))

@@ -173,6 +173,11 @@ PEERS: tuple[Contender[Case], ...] = (
     Contender("Flex", flex.attend, flex.takes, "torch", is_torch=True),
     Contender("jax.nn", _unfused, _unfused_takes),
     Contender(
+        "jax.nn-TF32",
+        partial(_jax_nn, "xla"),
+        lambda case, platform: platform == "gpu" and case.dtype == "float32",
+    ),
+    Contender(
         "PyTorch",
         _torch_flash,
         lambda case, platform: platform == "cpu" and case.dtype == "float32",

@@ -7,6 +7,7 @@ import jax
 from jaxflash._diagnosis import self_check
 from jaxflash._diagnosis.report import Report
 from jaxflash._native import compiler, cuda_driver, kernel_cache, loader
+from jaxflash._native.pip import PIP
 from jaxflash._primitives import backends
 
 _START_ERRORS = (RuntimeError, AssertionError)  # JAX asserts that some platform starts.
@@ -68,7 +69,7 @@ def _examine_unseen_gpus(report: Report, driver: cuda_driver.Driver) -> None:
         report.fact("left out by", f"JAX_PLATFORMS={platforms}")
         return
 
-    extra, pip = cuda_driver.cuda_extra(driver), loader.PIP
+    extra, pip = cuda_driver.cuda_extra(driver), PIP
     remedy = f"{pip} install 'jax[{extra}]'"
     if (other := loader.installed_cuda_extra()) not in (None, extra):
         remedy = f"{pip} uninstall jax-{other}-plugin jax-{other}-pjrt && {remedy}"

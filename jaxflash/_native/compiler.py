@@ -1,4 +1,4 @@
-"""Compiles the GPU kernels of calls with functions, when the CUDA module asks for one."""
+"""Compiles the GPU kernels that are not built ahead of time, when the CUDA module asks for one."""
 
 import ctypes
 import functools
@@ -75,7 +75,7 @@ class Compiler:
                 if architecture != _HOPPER or self._gives_ptx or not hazards.any_in(image):
                     return symbol.encode() + b" " + image
             raise nvrtc.CompilerError(
-                f"{library.name} miscompiles the kernel for this mask_mod or score_mod. "
+                f"{library.name} miscompiles this call's kernel. "
                 'Upgrade it, or pass implementation="sm80".'
             )
 

@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from jaxflash._native.pip import PIP
 
 OLDEST = (12, 1)
 
@@ -26,7 +27,7 @@ def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 def _install_command(major: int) -> str:
     package = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"'nvidia-cuda-nvrtc=={major}.*'"
-    return f"{sys.executable} -m pip install --upgrade {package}"
+    return f"{PIP} install --upgrade {package}"
 
 
 class Nvrtc:
@@ -62,7 +63,7 @@ class Nvrtc:
         self._call("GetSupportedArchs", known)
         if self.version < OLDEST or architecture not in known:
             raise CompilerError(
-                f"{self.name} is too old to compile mask_mod and score_mod for compute capability "
+                f"{self.name} is too old to compile kernels for compute capability "
                 f"{architecture / 10}. Run: {_install_command(self.version[0])}\n{_WAY_OUT}"
             )
 
@@ -83,7 +84,7 @@ class Nvrtc:
         except CompilerError as error:
             log = self._read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise CompilerError(
-                f"{self.name} failed on the kernel for mask_mod or score_mod, with {error}:\n"
+                f"{self.name} failed on this call's kernel, with {error}:\n"
                 f"{log[:4000]}\n"
                 'Please report this, and pass implementation="xla" meanwhile.'
             ) from None
@@ -111,6 +112,7 @@ def find(major: int) -> Nvrtc:
         with contextlib.suppress(OSError):
             return Nvrtc(path)
     raise CompilerError(
-        "mask_mod, score_mod and block_mask need NVRTC on a GPU, and there is none. JAX's CUDA "
-        f"extras bring it, and so does: {_install_command(major)}\n{_WAY_OUT}"
+        "mask_mod, score_mod, block_mask, and jvp with score options or heads above 128, need "
+        "NVRTC on a GPU, and there is none. JAX's CUDA extras bring it, and so does: "
+        f"{_install_command(major)}\n{_WAY_OUT}"
     )

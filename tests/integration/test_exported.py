@@ -2,8 +2,8 @@
 
 The files in exported/ come from commit a27f0a1, whose calls have no remainders. They were written
 by running this module as a script, with that commit's jaxflash and with JAX 0.10.2, the oldest that
-is supported. `functions.cpu.bin` came likewise from the commit that added it. Never write them
-again: for a new version of a target, add new ones beside them.
+is supported. Those of `functions` and `tangent` came likewise from the commits that added them.
+Never write them again: for a new version of a target, add new ones beside them.
 """
 
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from tests.support import mods, paging
+from tests.support import mods, paging, tangents
 from tests.support.cases import (
     BF16,
     F32,
@@ -94,6 +94,19 @@ def functions():
     return lambda x, *rest: step(*rest, cotangent=x), (cotangents(*arrays[:3:2])[0], *arrays), check
 
 
+def tangent():
+    arrays = tokens(BF16, heads=4, key_heads=2)
+    pair = arrays, tangents.directions(arrays)
+
+    def step(*pair):
+        attention = functools.partial(
+            jaxflash.dot_product_attention, is_causal=True, return_residual=True
+        )
+        return dict(zip(("output", "lse"), jax.jvp(attention, *pair)[1], strict=True))
+
+    return step, pair, lambda x: assert_all_close(x, tangents.expected(*pair, is_causal=True))
+
+
 PROGRAMS = {
     "training": functools.partial(training, BF16),
     "training_float32": functools.partial(training, F32),
@@ -105,8 +118,8 @@ PROGRAMS = {
     "cache_write": cache_write,
 }
 FILES = [(name, platform) for name in PROGRAMS for platform in ("cpu", "cuda")]
-PROGRAMS["functions"] = functions
-FILES += [("functions", "cpu"), ("functions", "cuda")]
+PROGRAMS |= {"functions": functions, "tangent": tangent}
+FILES += [("functions", "cpu"), ("functions", "cuda"), ("tangent", "cuda")]
 
 
 @pytest.mark.parametrize(

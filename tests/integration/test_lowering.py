@@ -70,10 +70,9 @@ def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
     assert list(forward.results) == [*saved, "workspace"]
     assert list(backward.operands) == [*forward.operands, *saved, "output_cotangent"]
     assert forward.results["workspace"] == "2048xui8"
-    assert backward.results["workspace"] == f"{2048 + 2 * 8 * 1000 * 4}xui8"
+    assert backward.results["workspace"] == f"{2048 + 2 * 8 * (1000 * 4 + 8 * 8)}xui8"
     assert forward.attributes["window_right"] == ("0" if is_causal else str(2**40))
-    accumulator = f"2x8x1008x{size}xf32" if size <= 128 else None
-    assert backward.results.get("query_accumulator") == accumulator
+    assert backward.results["query_accumulator"] == f"2x8x1008x{size}xf32"
 
 
 def test_inference_is_one_call_and_nothing_else():
@@ -129,6 +128,7 @@ SCORE_ARRAYS = dict(
     alibi_slopes=Type((8,), F32),
 )
 KEY_GRADIENTS = ["key_gradient", "value_gradient"]
+SCRATCH = ["workspace", "query_accumulator"]
 
 
 @pytest.mark.parametrize(
@@ -138,8 +138,8 @@ KEY_GRADIENTS = ["key_gradient", "value_gradient"]
         (["value"], [*KEY_GRADIENTS, "workspace"]),
         (["bias"], ["bias_gradient", "workspace"]),
         (["scale"], ["scale_gradient", "workspace"]),
-        ([*TOKENS, "sinks"], ["query_gradient", *KEY_GRADIENTS, "workspace", "query_accumulator"]),
-        ([*TOKENS, "bias"], ["query_gradient", *KEY_GRADIENTS, "bias_gradient", "workspace"]),
+        ([*TOKENS, "sinks"], ["query_gradient", *KEY_GRADIENTS, *SCRATCH]),
+        ([*TOKENS, "bias"], ["query_gradient", *KEY_GRADIENTS, "bias_gradient", *SCRATCH]),
     ],
 )
 def test_only_wanted_gradients_are_computed(wanted, results):
@@ -164,7 +164,6 @@ def test_deterministic_gradient_of_a_broadcast_bias_avoids_the_kernel(bias_batch
     text = training_text(arrays, [*TOKENS, "bias"], deterministic_backward=True)
     backward = native_calls(text)[1]
     assert backward.attributes["deterministic"] == "true"
-    assert "query_accumulator" not in backward.results
     assert ("bias_gradient" in backward.results) == is_fused
     assert largest_array(text) == bias_batch * 8 * 1000 * 1000
 
@@ -194,7 +193,7 @@ def test_padding_and_sums_around_the_cuda_call_give_right_values(monkeypatch):
         assert buffers["query"].shape[-1] == 16 and buffers["value"].shape[-1] == 24
         if "key_gradient" in results:
             buffers = buffers | {name: jnp.repeat(buffers[name], 3, 2) for name in ("key", "value")}
-        results = {name: array for name, array in results.items() if name != "workspace"}
+        results = {name: array for name, array in results.items() if name not in SCRATCH}
         return call(target, buffers, results, *others)
 
     monkeypatch.setattr(calls, "run", lambda kind, _, *rest: run(kind, "cuda", *rest))
@@ -212,9 +211,10 @@ def test_workspace_holds_every_term(x64):
     forward, backward = native_calls(training_text(arrays))
     size = 2048 + 17 * 2 * 230 + 16 * 2 + 2 * 2 * 3
     query, key, value = (8 * np.prod(arrays[name].shape) for name in ("query", "key", "value"))
-    lse = 2 * 8 * 100 * 8
+    lse, progress = 2 * 8 * 100 * 8, 2 * 8 * 2 * 8
+    copies = 1024 + 2 * query + key + lse
     assert forward.results["workspace"] == f"{size + 1024 + key + value}xui8"
-    assert backward.results["workspace"] == f"{size + lse + 1024 + 2 * query + key + lse}xui8"
+    assert backward.results["workspace"] == f"{size + lse + progress + copies}xui8"
 
 
 @pytest.mark.parametrize("bias_batch, mask_batch", [(1, 2), (2, 1), (2, 2)])
@@ -315,11 +315,11 @@ def test_other_gpus_run_unless_hopper_is_forced(machine, capability, built, dtyp
         ("8.0", None, 0, True),
     ],
 )
-def test_portable_kernels_fuse_wide_heads(
+def test_only_portable_kernels_fuse_wide_heads_with_options(
     machine, capability, implementation, architecture, is_fused
 ):
     machine([gpu(capability)], (80, 90))
-    text = training_text(types(size=256), implementation=implementation)
+    text = training_text(types(size=256), implementation=implementation, softcap=30.0)
     assert text.count(f"architecture = {architecture} :") == 2
     assert ("query_accumulator" in native_calls(text)[1].results) == is_fused
 

@@ -1,8 +1,8 @@
 """Every variant of the tensor-core kernels, with the problems that tiles and schedules make hard.
 
 A variant is a set of kernels, a class of head sizes, a dtype and a score path. Its backward pass is
-fused, or split when few gradients are wanted or, on Hopper, when heads are wide. One that must be
-deterministic is split too, or on Hopper ordered if its mask allows.
+fused, or split when few gradients are wanted or, on Hopper, when wide heads have options. One that
+must be deterministic is split too, or on Hopper ordered if its mask and its heads allow.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from tests.support.options import each_of, options_for
 
 CLASSES = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 KERNELS = ("sm90", "sm80", "sm80_small")
-EDGES = (16, 32, 48, 64, 80, 128, 176, 192)
+EDGES = (16, 32, 48, 64, 80, 96, 128, 176, 192)
 
 
 def variants(kernels=KERNELS, classes=CLASSES, splits=(False, True)):
@@ -43,7 +43,7 @@ def variants(kernels=KERNELS, classes=CLASSES, splits=(False, True)):
             marks=[pytest.mark.small_tiles] if name.endswith("_small") else [],
         )
         for name, (size, value_size), is_split in itertools.product(kernels, classes, splits)
-        if (is_split or value_size <= 128 if name == "sm90" else value_size != 192)
+        if name == "sm90" or value_size != 192
     ]
     return pytest.mark.parametrize(("backend", "sizes", "is_split"), cases)
 
@@ -233,7 +233,7 @@ def test_the_first_tile_is_the_short_one(backend, sizes, is_split, queries, name
 
 @pytest.mark.emulate
 @pytest.mark.sanitize
-@variants(["sm90"], [(64, 64), (128, 128)])
+@variants(["sm90"], [(64, 64), (128, 128), (256, 256)])
 def test_a_block_takes_a_second_item(backend, sizes, is_split):
     inputs = tokens(BF16, batch=5, queries=20, keys=30, heads=1, **sizes)
     check_copies(backend, 300, inputs, is_causal=True, deterministic_backward=is_split)
@@ -246,6 +246,14 @@ def test_the_first_tile_of_keys_stores_for_every_query(backend, sizes, is_split)
     """The offset puts the later tiles' steps out of line with the first's."""
     inputs = tokens(BF16, batch=1, queries=280, keys=400, key_heads=1, **sizes)
     check(backend, *inputs, is_causal=True, query_offset=23, deterministic_backward=is_split)
+
+
+@pytest.mark.sanitize
+@variants(["sm90"], [(136, 136), (40, 160), (200, 8), (248, 216)], [False])
+@pytest.mark.parametrize("name", ["all_intervals", "segments_returning"])
+def test_wide_heads_that_end_inside_a_patch(backend, sizes, is_split, name):
+    query, key, value = tokens(BF16, queries=131, keys=197, key_heads=1, **sizes)
+    check(backend, query, key, value, **options_for(name, query, key))
 
 
 @pytest.mark.heavy

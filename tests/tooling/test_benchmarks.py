@@ -270,7 +270,7 @@ def test_a_wrong_peer_is_timed_and_marked(device, tmp_path, monkeypatch):
 
 
 def test_unusual_inputs_pass_their_checks(device, tmp_path):
-    named = {case.name: case for case in SUITES["untuned"]}
+    named = {case.name: case for case in (*SUITES["short"], *SUITES["untuned"])}
     cases = [("untuned", named[name]) for name in ("77 keys", "28 heads on 4", "float16")]
     cases += [("accuracy", replace(SUITES["accuracy"][1], peers=()))]
     cases += [("fp8", SUITES["fp8"][index]) for index in (1, 7)]

@@ -42,6 +42,12 @@ constexpr Tiling tiling_of(Pass pass, HeadDims dims, unsigned options) {
   const bool general = options == kAnyOptions;
   switch (pass) {
     case Pass::kForward:
+#ifdef X_COLUMNS
+#ifndef X_FGROUPS
+#define X_FGROUPS 2
+#endif
+      return {X_FGROUPS, X_COLUMNS, 2};
+#endif
       if (width == 64) return {3, options == 0 ? 128 : 96, 2};
       if (width == 96 && options == 0) return {3, 96, 2};
       if (dims.value == 192) return {2, 96, 2};
@@ -71,7 +77,11 @@ struct Config {
   static constexpr bool kPingPong = kPass == Pass::kForward || kHeadDims.head > 128;
   // Forward: how many slots' exponentials there are registers for, while the previous weights are
   // in use.
-  static constexpr int kAhead = kTiling.groups == 3 || kGeneral ? 0
+  static constexpr int kAhead =
+#ifdef X_AHEAD
+  true ? X_AHEAD :
+#endif
+  kTiling.groups == 3 || kGeneral ? 0
                                 : kOptions == kSoftcap          ? 20
                                 : kHeadDims.head == 256         ? 8
                                                                 : 16;
@@ -80,7 +90,11 @@ struct Config {
       kHeadDims.head == 192 && kHeadDims.value == 128 ? 32 : panel_width(kHeadDims.value);
   // Forward: whether the products are short enough that steps with no mask gain from a path of
   // their own.
-  static constexpr bool kShortcuts = kHeadDims.head <= 128 && !kGeneral;
+  static constexpr bool kShortcuts =
+#ifdef X_SHORTCUTS
+  true ||
+#endif
+  kHeadDims.head <= 128 && !kGeneral;
   // Forward: whether an item's output leaves under the next one's second dot products. With no room
   // for an epilogue buffer, that gains 2 or 3% on short calls. Narrower heads gain nothing.
   static constexpr bool kDefersOutput = kHeadDims.head >= 192 && !kGeneral;

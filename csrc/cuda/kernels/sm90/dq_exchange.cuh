@@ -97,8 +97,8 @@ class DqExchange {
         const float* const source = &pieces[begin - first_column(group) / 8][0].x;
         const uint32_t bytes = count * sizeof(pieces[0]);
         turns.stores() ? start_storing(target, source, bytes) : start_adding(target, source, bytes);
-        commit_stores();
       }
+      commit_stores();
       __syncwarp();
 #ifndef X_LAZY
       turns.look();

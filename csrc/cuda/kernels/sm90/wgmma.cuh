@@ -132,12 +132,13 @@ JAXFLASH_DEVICE void start_transposed_sum(Fragment<kWidth>& result,
 template <class Element, int kPanels, int kColumns, int kDepth>
 JAXFLASH_DEVICE void start_transposed_products(Fragment<kColumns> (&sums)[kPanels],
                                              const SharedTile<kDepth, kPanels * kGroupRows>& left,
-                                             const SharedTile<kColumns, kDepth>& right) {
+                                             const SharedTile<kColumns, kDepth>& right, int half = -1) {
+  const int begin = half == 1 ? 2 : 0, end = half == 0 ? 2 : kPanels;
 #pragma unroll
-  for (auto& panel : sums) pin(panel);
+  for (int panel = begin; panel < end; ++panel) pin(sums[panel]);
   wgmma_fence();
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
+  for (int panel = begin; panel < end; ++panel) {
 #pragma unroll
     for (int i = 0; i < kDepth; i += kProductDepth) {
       Wgmma<Element, kColumns, kAlongWidth, kAlongRows>::from_shared(

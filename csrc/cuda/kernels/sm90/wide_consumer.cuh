@@ -51,10 +51,10 @@ class WideConsumer {
     shared_.key_pipeline.consumer_wait(item_);
     for (;; ++step_) {
       const int flags = share_weights();
-      const auto start = [&] {
+      const auto start = [&](auto... half) {
         shared_.cotangent_pipeline.consumer_wait(step_);
         shared_.weight_pipeline.consumer_wait(step_);
-        start_transposed_products<Element>(sums_, shared_.cotangents, shared_.weights);
+        start_transposed_products<Element>(sums_, shared_.cotangents, shared_.weights, half...);
       };
       const auto release = [&] {
         shared_.cotangent_pipeline.consumer_release(step_);
@@ -77,8 +77,8 @@ class WideConsumer {
     shared_.value_pipeline.consumer_wait(item_);
     for (;; ++step_) {
       const bool is_last = share_gradients() & Step::kLast;
-      const auto start = [&] {
-        start_transposed_products<Element>(sums_, queries(), shared_.score_gradients);
+      const auto start = [&](auto... half) {
+        start_transposed_products<Element>(sums_, queries(), shared_.score_gradients, half...);
       };
       add_patches_around(step_, start, [&] {
         shared_.query_pipeline.consumer_release(step_);
@@ -183,6 +183,40 @@ class WideConsumer {
   JAXFLASH_DEVICE void add_patches_around(unsigned step, auto start, auto release) {
     Patch patch;
     shared_.gradient_pipeline.consumer_wait(step);
+#ifdef X_BOTH
+    if constexpr (kPatches == 2) {
+      Patch second;
+      start_patch(patch, 0);
+      start_patch(second, 1);
+      start();
+      float4* const run = run_of(step);
+      finish_products<2>(patch);
+      send(patch, run, 0);
+      finish_products<1>(second);
+      shared_.gradient_pipeline.consumer_release(step);
+      send(second, run, 1);
+      finish_sums();
+      release();
+      return;
+    }
+#endif
+#ifdef X_HALVES
+    if constexpr (kPatches == 2) {
+      start_patch(patch, 0);
+      start(std::integral_constant<int, 0>{});
+      float4* const run = run_of(step);
+      finish_products<1>(patch);
+      send(patch, run, 0);
+      start_patch(patch, 1);
+      start(std::integral_constant<int, 1>{});
+      finish_products<1>(patch);
+      shared_.gradient_pipeline.consumer_release(step);
+      send(patch, run, 1);
+      finish_sums();
+      release();
+      return;
+    }
+#endif
     start_patch(patch, 0);
     start();
     float4* const run = run_of(step);
