@@ -16,6 +16,7 @@ import jax
 import jaxlib.version
 
 from jaxflash._native.compiler import Compiler
+from jaxflash._native.pip import PIP
 
 FORWARD_TARGET = "jaxflash_forward_v1"
 BACKWARD_TARGET = "jaxflash_backward_v1"
