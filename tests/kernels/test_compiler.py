@@ -109,7 +109,7 @@ def test_errors_name_their_cause(cache, monkeypatch, tmp_path):
     ):
         own.kernel(SOURCE, "limit<3>", 990)
     with pytest.raises(
-        nvrtc.CompilerError, match=r'(?s)failed on the kernel.*"absent" is undefined'
+        nvrtc.CompilerError, match=r'(?s)failed on this .*"absent" is undefined'
     ):
         own.kernel(SOURCE, "absent<3>", 90)
     with pytest.raises(nvrtc.CompilerError, match="lacks the kernels' headers"):
