@@ -17,6 +17,7 @@ nav:
   - Guide:
       - docs/install.md
       - docs/masks.md
+      - docs/layers.md
       - docs/migrating.md
       - docs/transformations.md
       - docs/inference.md

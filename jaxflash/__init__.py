@@ -10,6 +10,7 @@ with import_guard.keep_failure_for_diagnosis():
     from jaxflash import patterns
     from jaxflash._attention.dot_product import dot_product_attention
     from jaxflash._attention.flax import flax_attention
+    from jaxflash._attention.flax_binding import make_flax_attention
     from jaxflash._attention.merge import merge_attention
     from jaxflash._attention.paged import paged_attention
     from jaxflash._attention.varlen import varlen_attention
@@ -30,6 +31,7 @@ __all__ = [
     "dot_product_attention",
     "flax_attention",
     "from_zigzag",
+    "make_flax_attention",
     "merge_attention",
     "paged_attention",
     "patterns",

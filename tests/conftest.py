@@ -9,6 +9,7 @@ import os
 # Parallel workers share the GPU and the cores.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["KERAS_BACKEND"] = "jax"
 if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
     os.environ["JAX_PLATFORMS"] += ",cpu"
 

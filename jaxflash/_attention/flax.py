@@ -1,13 +1,14 @@
 """`flax_attention`: Flax's calling convention, with no import of Flax."""
 
-import inspect
+import functools
+import sys
 from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash._attention.dot_product import dot_product_attention
+from jaxflash._attention import layer_options
 from jaxflash._core import checks, dropout
 from jaxflash._core.arguments import arrange, check
 from jaxflash._core.keywords import DenseOptions
@@ -16,11 +17,6 @@ from jaxflash._mods.arguments import Mods
 from jaxflash._mods.keywords import FlaxOptions
 from jaxflash._primitives.derivatives import attend
 
-_OPTIONS = [
-    name
-    for name, parameter in inspect.signature(dot_product_attention).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name not in ("dropout_key", "return_residual")
-]
 _USE_FLAX = "Use Flax's own attention_fn for this layer."
 
 
@@ -47,7 +43,7 @@ def flax_attention(
     """The `attention_fn` of linen's `MultiHeadDotProductAttention` or NNX's `MultiHeadAttention`.
 
     A query that sees no key gives zeros, where Flax gives the mean of the values.
-    [The migration guide](migrating.md#from-flax) has examples, and the other differences.
+    [The guide](layers.md#flaxs-own-layers) has examples, and the other differences.
 
     Args:
         query: `[batch...,T,N,H]`, with any number of batch axes.
@@ -66,7 +62,7 @@ def flax_attention(
         qk_attn_weights_einsum: Must be None.
         attn_weights_value_einsum: Must be None.
         **options: Those of `dot_product_attention`, such as `is_causal`, which NNX passes. Bind
-            others with `functools.partial`. Their B is the last batch axis.
+            them with `make_flax_attention`. Their B is the last batch axis.
 
     Returns:
         `[batch...,T,N,Hv]`.
@@ -82,11 +78,7 @@ def flax_attention(
             "qk_attn_weights_einsum and attn_weights_value_einsum must be None, since a fused "
             f"kernel cannot call them. {_USE_FLAX}"
         )
-    if unknown := sorted(options.keys() - _OPTIONS):
-        raise TypeError(
-            f"flax_attention has no argument {', '.join(unknown)}. "
-            f"Beside Flax's, it takes {', '.join(_OPTIONS)}."
-        )
+    layer_options.check_names("flax_attention", options)
 
     named = {"query": query, "key": key, "value": value}
     tokens = [checks.as_array(name, array) for name, array in named.items()]
@@ -104,12 +96,16 @@ def flax_attention(
         mask = checks.mask(mask, takes_floats=True)  # as Flax's are by default
     if bias is not None:
         bias = checks.bias(bias)
+    # With decode=True, Flax passes one query, its whole cache and a mask, but no position.
+    may_decode = mask is not None and query.shape[-3] == 1 and key.shape[-3] != 1
+    if options.get("is_causal") is False and not may_decode:
+        _refuse_lost_causality()
     block_mask = options.pop("block_mask", None)
     offset = mod_arguments.query_offset(block_mask, options.get("query_offset"))
     functions = options.pop("mask_mod", None), options.pop("score_mod", None)
     mods = mod_arguments.check(query.dtype, *functions, block_mask)
     if offset is None:
-        offset = _default_offset(query, key, mask is not None, options, mods)
+        offset = _default_offset(may_decode, options, mods)
     options["query_offset"] = offset
 
     rate = 0.0 if checks.flag("deterministic", deterministic) else dropout_rate
@@ -127,19 +123,32 @@ def flax_attention(
     return _attend((query, key, value), pairs, rate, dropout_key, is_shared, options, mods)
 
 
-def _default_offset(
-    query: jax.Array, key: jax.Array, has_mask: bool, options: DenseOptions, mods: Mods
-) -> int | None:
+def _refuse_lost_causality() -> None:
+    """NNX always passes `is_causal`, which replaces one that `functools.partial` has bound.
+
+    The arguments hold no trace of that. Only the layer that calls `flax_attention` does.
+    """
+    caller = sys._getframe(1).f_back
+    function = getattr(caller and caller.f_locals.get("self"), "attention_fn", None)
+    if isinstance(function, functools.partial) and function.keywords.get("is_causal"):
+        raise ValueError(
+            "the layer's own is_causal=False replaces the is_causal=True that functools.partial "
+            "has bound to its attention_fn. Pass is_causal=True to the layer's call, or use "
+            "attention_fn=jaxflash.make_flax_attention(is_causal=True)."
+        )
+
+
+def _default_offset(may_decode: bool, options: DenseOptions, mods: Mods) -> int | None:
     """Flax's `is_causal` aligns the first query with the first key. It has no window or ALiBi."""
     ours = [name for name in ("local_window_size", "alibi_slopes") if options.get(name) is not None]
     used = ours + ["is_causal"] * checks.flag("is_causal", options.get("is_causal"))
     used += ["a function of q_idx"] * mods.reads("q_idx")
-    # With decode=True, Flax passes one query, its whole cache and a mask, but no position.
-    if used and has_mask and query.shape[-3] == 1 and key.shape[-3] != 1:
+    if used and may_decode:
         raise ValueError(
             f"{' and '.join(used)} would place this single query at position 0 of the keys. With "
             "decode=True, leave is_causal out, since Flax's mask hides the future, and bind "
-            "query_offset to the query's position for the other options."
+            "query_offset to the query's position for the other options. "
+            "jaxflash.nnx.MultiHeadAttention passes the position itself."
         )
     return None if ours else 0
 

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxflash import flax_attention
+from jaxflash import flax_attention, make_flax_attention
 from tests.support import reference
 from tests.support.cases import BF16, F32, coin, normal, tokens
 from tests.support.comparison import assert_close
@@ -110,12 +110,34 @@ def test_tokens_need_a_length_axis():
 
 
 def test_linen_takes_bound_options():
-    x, window = normal(1, (2, 20, 16)), np.tri(20) - np.tri(20, k=-4)
-    layer = linen_layer(functools.partial(flax_attention, local_window_size=(3, 0)))
+    x, mask = normal(1, (2, 20, 16)), np.maximum(coin(2, (20, 20)), np.eye(20, dtype=F32))
+    window = np.tri(20) - np.tri(20, k=-4)
     theirs = linen_layer(linen.dot_product_attention).apply
-    assert_same(
-        layer.apply(linen_variables(), x), jax.jit(theirs)(linen_variables(), x, mask=window)
-    )
+    expected = jax.jit(theirs)(linen_variables(), x, mask=mask * window)
+    for bind in (make_flax_attention, functools.partial(functools.partial, flax_attention)):
+        layer = linen_layer(bind(is_causal=True, local_window_size=3))
+        assert_same(layer.apply(linen_variables(), x, mask=mask), expected)
+
+
+def test_nnx_cannot_override_bound_causality():
+    x = normal(1, (2, 20, 16))
+    expected = nnx_layer()(x, is_causal=True)
+    assert np.abs(nnx_layer()(x) - expected).mean() > 0.01
+    assert_same(nnx_layer(make_flax_attention(is_causal=True))(x), expected)
+    assert_same(nnx_layer(make_flax_attention(is_causal=False))(x, is_causal=True), expected)
+
+    lossy = nnx_layer(functools.partial(flax_attention, is_causal=True))
+    with pytest.raises(ValueError, match=r"replaces the is_causal=True.*make_flax_attention"):
+        lossy(x)
+    assert_same(lossy(x, is_causal=True), expected)
+    lossy.init_cache(x.shape)  # In decoding, Flax's mask hides the future.
+    assert_same(lossy(x[:, :1], decode=True), expected[:, :1])
+
+
+@pytest.mark.parametrize("name", ["mask", "dropout_rate", "causal"])
+def test_only_our_options_can_be_bound(name):
+    with pytest.raises(TypeError, match=f"make_flax_attention has no argument {name}"):
+        make_flax_attention(**{name: 1})
 
 
 @pytest.mark.parametrize(
@@ -217,6 +239,6 @@ def test_bad_arguments(change, error, message):
         flax_attention(**arguments | change)
 
 
-def test_imports_no_flax():
-    code = "import sys, jaxflash; sys.exit('flax' in sys.modules)"
+def test_imports_no_framework():
+    code = "import sys, jaxflash; sys.exit(len({'flax', 'equinox', 'keras'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,1 @@
+"""The layers, each against its framework's own."""
