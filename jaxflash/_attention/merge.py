@@ -46,13 +46,10 @@ def _merge_attention(
     dtype = out_a.dtype if out_a.dtype == out_b.dtype else _at_least_float32(out_a, out_b)
     real = _at_least_float32(out_a, lse_a, out_b, lse_b)
     out_a, lse_a, out_b, lse_b = (x.astype(real) for x in (out_a, lse_a, out_b, lse_b))
-    larger = jnp.maximum(lse_a, lse_b)
-    is_infinite = larger == jnp.inf
 
     def side(out: jax.Array, lse: jax.Array) -> Arrays:
         """Each row as a call of its own, with one query and one head."""
         out = jnp.where((lse == -jnp.inf)[..., None], 0, out)
-        lse = jnp.where(is_infinite, jnp.where(lse == jnp.inf, 0.0, -jnp.inf), lse)
         return {
             "output": out[..., None, None, :],
             "lse": lse[..., None, None],
@@ -61,7 +58,7 @@ def _merge_attention(
 
     merged = merge(side(out_a, lse_a), side(out_b, lse_b))
     output, lse = merged["output"][..., 0, 0, :], merged["lse"][..., 0, 0]
-    return output.astype(dtype), jnp.where(is_infinite, larger, lse)
+    return output.astype(dtype), lse
 
 
 def _checked_side(side: str, out: ArrayLike, lse: ArrayLike) -> tuple[jax.Array, jax.Array]:

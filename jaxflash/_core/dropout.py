@@ -10,6 +10,8 @@ _QUERY_STEP = np.uint32(0x9E3779B1)
 _KEY_STEP = np.uint32(0x7FEB352D)
 _PAIR_BIT = np.uint32(8)
 
+KEY_MULTIPLE = 16  # Only a slice of the keys that starts at a multiple keeps each `_PAIR_BIT`.
+
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def head_seeds(key: jax.Array, batch: int, heads: int) -> jax.Array:
@@ -22,9 +24,11 @@ def head_seeds(key: jax.Array, batch: int, heads: int) -> jax.Array:
     return jax.random.key_data(keys)
 
 
-def shift_seeds(seeds: jax.Array, first_query: jax.Array) -> jax.Array:
-    """The seeds that give a slice of the queries its part of the whole pattern."""
+def shift_seeds(seeds: jax.Array, first_query: jax.Array, first_key: jax.Array | None) -> jax.Array:
+    """The seeds that give a slice of the queries and the keys its part of the whole pattern."""
     step = first_query.astype(jnp.uint32) * _QUERY_STEP
+    if first_key is not None:
+        step += first_key.astype(jnp.uint32) * _KEY_STEP
     return seeds + jnp.broadcast_to(jnp.stack([step, jnp.zeros_like(step)]), seeds.shape)
 
 

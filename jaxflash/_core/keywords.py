@@ -39,30 +39,37 @@ class PagedOptions(CommonOptions, PerHeadOptions, _ModOptions, total=False):
     descale: tuple[ArrayLike, ArrayLike] | None
 
 
-class _TrainingOptions(CommonOptions, total=False):
+class _TrainingOptions(CommonOptions, PerHeadOptions, _ModOptions, total=False):
     is_causal: bool
     deterministic_backward: bool
 
 
-class RingOptions(_TrainingOptions, total=False):
-    zigzag: bool
-    segment_ids: SegmentIds
-
-
-class _OneDeviceOptions(_TrainingOptions, PerHeadOptions, _ModOptions, total=False):
+class _OneDeviceOptions(_TrainingOptions, total=False):
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None
 
 
-class VarlenOptions(_OneDeviceOptions, total=False):
+class _DropoutOptions(TypedDict, total=False):
     dropout_rate: float
     dropout_key: ArrayLike | None
 
 
-class DenseOptions(_OneDeviceOptions, total=False):
+class _BatchOptions(TypedDict, total=False):
     query_seq_lengths: ArrayLike | None
     key_value_seq_lengths: ArrayLike | None
     query_offset: ArrayLike | None
     segment_ids: SegmentIds
+
+
+class VarlenOptions(_OneDeviceOptions, _DropoutOptions):
+    pass
+
+
+class DenseOptions(_OneDeviceOptions, _BatchOptions):
+    pass
+
+
+class SlicedOptions(_TrainingOptions, _BatchOptions, _DropoutOptions):
+    """Those that a sequence can have when it is cut into slices."""
 
 
 class CheckedOptions(DenseOptions, VarlenOptions):

@@ -91,13 +91,19 @@ def reindex(mods: Mods, indices: Callable[..., tuple[jax.Array, ...]], dtype: np
     )
 
 
-def attach(mods: Mods, operands: Arrays, options: Options) -> tuple[Arrays, Options]:
-    """Adds to a call's operands, which have one batch axis, and to its options."""
+def attach(
+    mods: Mods, operands: Arrays, options: Options, slices: int = 1
+) -> tuple[Arrays, Options]:
+    """Adds to a call's operands, which have one batch axis, and to its options.
+
+    The operands hold one of the sequence's equal `slices`.
+    """
     batch, queries, heads, _ = operands["query"].shape
+    queries *= slices
     mask, score = mods.mask, mods.score
     added: Arrays = {}
     if mods.block_mask is not None:
-        added, options = _attach_blocks(mods.block_mask, operands, options)
+        added, options = _attach_blocks(mods.block_mask, operands, options, slices)
     if not (mask or score or added) or is_empty(operands):
         return operands, dataclasses.replace(options, block_size=None)
 
@@ -125,10 +131,12 @@ def attach(mods: Mods, operands: Arrays, options: Options) -> tuple[Arrays, Opti
     )
 
 
-def _attach_blocks(mask: BlockMask, operands: Arrays, options: Options) -> tuple[Arrays, Options]:
+def _attach_blocks(
+    mask: BlockMask, operands: Arrays, options: Options, slices: int
+) -> tuple[Arrays, Options]:
     batch, queries, heads, _ = operands["query"].shape
     _, keys, key_heads, _ = operands["key"].shape
-    sizes = (batch, heads, queries, keys)
+    sizes = (batch, heads, slices * queries, slices * keys)
     if mask.shape is None:
         array = blocks.operand(mask, sizes, key_heads)
         shared = heads // array.shape[1]

@@ -1,6 +1,6 @@
 """The types of keyword options that include a `BlockMask`. _core/keywords.py has the others."""
 
-from jaxflash._core.keywords import DenseOptions, VarlenOptions
+from jaxflash._core.keywords import DenseOptions, SlicedOptions, VarlenOptions
 from jaxflash._mods.block_mask import BlockMask
 
 
@@ -10,3 +10,11 @@ class FlaxOptions(DenseOptions, total=False):
 
 class DotProductOptions(FlaxOptions, VarlenOptions):
     """Those of Flax's layers, and dropout under our own names."""
+
+
+class RingOptions(SlicedOptions, total=False):
+    zigzag: bool
+    block_mask: BlockMask | None
+    bias: None
+    mask: None
+    descale: None

@@ -73,12 +73,16 @@ def trace_score(function: Callable[..., ArrayLike], real: np.dtype) -> Closure:
 
 
 def trace_open(
-    mask_mod: Callable[..., jax.Array], captured: list[jax.ShapeDtypeStruct], has_x64: bool
+    function: Callable[..., jax.Array],
+    captured: list[jax.ShapeDtypeStruct],
+    has_x64: bool,
+    score: jax.ShapeDtypeStruct | None = None,
 ) -> Mod:
-    """For a function of our own, which takes a list of arrays before the indices."""
+    """For a function of our own, which takes a list of arrays before its scalars."""
+    scalars = [INDEX] * 4 if score is None else [score, *[INDEX] * 4]
     with apart(has_x64):
-        body, _ = flatten(jax.make_jaxpr(mask_mod)(captured, *[INDEX] * 4))
-    return Mod(body._replace(steps=_needed(body.steps, body.outputs)), False, has_x64)
+        body, _ = flatten(jax.make_jaxpr(function)(captured, *scalars))
+    return Mod(body._replace(steps=_needed(body.steps, body.outputs)), score is not None, has_x64)
 
 
 def _call(

@@ -22,8 +22,10 @@ from jaxflash._core.operands import (
 )
 from jaxflash._core.varying import vary, varying_axes
 from jaxflash._primitives import primitives
+from jaxflash._ring import skipping
 from jaxflash._ring.derivatives import Cotangents, jvp_of_some
-from jaxflash._ring.schedule import Schedule, names_of
+from jaxflash._ring.schedule import Pair, Schedule, names_of
+from jaxflash._sharding import slices
 
 Chunks = list[Arrays]  # One side's arrays, for each chunk of a device's slice.
 
@@ -38,10 +40,7 @@ class Passes:
         return names_of(self.schedule.axis_name)
 
     def forward(self, operands: Arrays) -> Arrays:
-        def kernel(arrays: Arrays) -> Arrays:
-            return primitives.forward_with_remainders(arrays, self.options)
-
-        found = _RingLoop(self.schedule, operands, kernel, merge).run()
+        found = _RingLoop(self, operands, primitives.forward_with_remainders, merge).run()
         exact, dtype = found["output"], operands["query"].dtype
         if "output_remainder" in remainders_for(dtype):
             found["output_remainder"] = remainders.of_output(exact, dtype)
@@ -58,18 +57,20 @@ class Passes:
         names = "output" + COTANGENT, "lse" + COTANGENT
         given = saved | {n: x for n, x in zip(names, cotangents, strict=True) if x is not None}
 
-        def kernel(arrays: Arrays) -> Arrays:
+        def kernel(arrays: Arrays, options: Options) -> Arrays:
+            if not (present := [name for name in wanted if name in arrays]):
+                return {}  # The sinks alone are wanted, and another step has them.
             gradients = primitives.backward(
                 {name: array for name, array in arrays.items() if name not in given},
-                dataclasses.replace(self.options, has_all_keys=False),
+                dataclasses.replace(options, has_all_keys=False),
                 {name: arrays[name] for name in saved},
                 arrays[names[0]],
                 arrays.get(names[1]),
-                wanted,
+                present,
             )
             return {name + GRADIENT: gradient for name, gradient in gradients.items()}
 
-        totals = _RingLoop(self.schedule, operands | given, kernel, _add).run()
+        totals = _RingLoop(self, operands | given, kernel, _add).run()
         return {name: totals[name + GRADIENT].astype(operands[name].dtype) for name in wanted}
 
 
@@ -85,16 +86,20 @@ class _RingLoop:
 
     def __init__(
         self,
-        schedule: Schedule,
+        passes: Passes,
         arrays: Arrays,
-        kernel: Callable[[Arrays], Arrays],
+        kernel: Callable[[Arrays, Options], Arrays],
         combine: Callable[[Arrays, Arrays], Arrays],
     ) -> None:
-        self.schedule, self.kernel, self.combine = schedule, kernel, combine
-        self.queries, self.keys = (_split(side, schedule.chunks) for side in _sides(arrays))
+        self.schedule, self.options = passes.schedule, passes.options
+        self.kernel, self.combine = kernel, combine
+        arrays = dict(arrays)
+        self.sinks = arrays.pop("sinks", None)
+        self.queries, self.keys = (_split(side, self.schedule.chunks) for side in _sides(arrays))
         self.real = real_type(arrays["query"].dtype)
-        self.device = jax.lax.axis_index(schedule.axis_name)
-        types = jax.eval_shape(kernel, self.queries[0] | self.keys[0])
+        self.device = self.schedule.device()
+        self.has_traced_bounds = any(name in arrays for name in skipping.BOUNDS)
+        types = jax.eval_shape(lambda x: kernel(x, self.options), self.queries[0] | self.keys[0])
         nothing = {name: _of_no_keys(name, like) for name, like in types.items()}
         self.nothing: Arrays = vary(nothing, varying_axes(arrays))
 
@@ -102,7 +107,7 @@ class _RingLoop:
         """The results come in the real type."""
         chunks = self.schedule.chunks
         totals = _Totals(*([side] * chunks for side in _sides(self._widen(self.nothing))))
-        totals = self._attend(totals, self.keys, 0, [0])
+        totals = self._attend(totals, self.keys, 0, [0], self.sinks)
         for leg in self.schedule.legs():
             totals = self._rotate(totals, leg)
         return _join(totals.of_queries) | _join(totals.of_keys)
@@ -134,27 +139,47 @@ class _RingLoop:
         return totals._replace(of_keys=self.schedule.send(totals.of_keys, -leg[-1]))
 
     def _attend(
-        self, totals: _Totals, keys: Chunks, distance: jax.Array | int, among: Sequence[int]
+        self,
+        totals: _Totals,
+        keys: Chunks,
+        distance: jax.Array | int,
+        among: Sequence[int],
+        sinks: jax.Array | None = None,
     ) -> _Totals:
         """Adds the share of the keys from `distance` places back, which is one of `among`."""
         of_queries, of_keys = map(list, totals)
-        for pair, always in self.schedule.pairs(among):
+        pairs = dict(self.schedule.pairs(among))
+        if sinks is not None:
+            pairs |= {Pair(chunk, chunk): True for chunk in range(self.schedule.chunks)}
+        for pair, always in pairs.items():
+            first_query, first_key = self.schedule.starts(self.device, distance, pair)
             arrays = self.queries[pair.query_chunk] | keys[pair.key_chunk]
-            offset = self.schedule.query_offset(self.device, distance, pair)
+            arrays, options = slices.locate(arrays, self.options, first_query, first_key)
             # Even with no window: if `vmap` binds the ring's axis, this maps the results as their
             # tangents are mapped, which `custom_jvp` relies on.
-            arrays["query_offsets"] = offset.reshape(1)
-            needed = True if always else self.schedule.in_window(offset)
-            if "query_segments" in arrays:
-                needed &= _may_share_segment(arrays["query_segments"], arrays["key_segments"])
-            if needed is True:
-                results = self.kernel(arrays)
+            offset = first_query - first_key
+            arrays.setdefault("query_offsets", offset.reshape(1))
+            if sinks is not None and pair.query_chunk == pair.key_chunk:
+                # Each query meets them here alone, whether or not it sees a key.
+                results = self.kernel(arrays | {"sinks": sinks}, options)
             else:
-                results = jax.lax.cond(needed, self.kernel, lambda _: self.nothing, arrays)
+                in_window = True if always else self.schedule.in_window(offset)
+                results = self._run_if_needed(arrays, options, in_window)
             query_part, key_part = _sides(self._widen(results))
             of_queries[pair.query_chunk] = self.combine(of_queries[pair.query_chunk], query_part)
             of_keys[pair.key_chunk] = _add(of_keys[pair.key_chunk], key_part)
         return _Totals(of_queries, of_keys)
+
+    def _run_if_needed(self, arrays: Arrays, options: Options, needed: jax.Array | bool) -> Arrays:
+        if "query_segments" in arrays:
+            needed &= skipping.may_share_segment(arrays)
+        if self.has_traced_bounds:
+            needed &= skipping.has_keys_in_bounds(arrays, options)
+        if needed is True:
+            return self.kernel(arrays, options)
+        return jax.lax.cond(
+            needed, lambda own: self.kernel(own, options), lambda _: self.nothing, arrays
+        )
 
     def _widen(self, arrays: Arrays) -> Arrays:
         wide = dict(arrays)
@@ -189,7 +214,7 @@ def _split(arrays: Arrays, count: int) -> Chunks:
 
 
 def _join(chunks: Chunks) -> Arrays:
-    """Undoes `_split`. A result with no token axis, the scale's gradient, is a sum."""
+    """Undoes `_split`. A result with no token axis, such as the scale's gradient, is a sum."""
     parts = {name: [chunk[name] for chunk in chunks] for name in chunks[0]}
     return {
         name: jnp.concatenate(part, axis) if (axis := _token_axis(name)) else sum(part[1:], part[0])
@@ -198,13 +223,4 @@ def _join(chunks: Chunks) -> Arrays:
 
 
 def _add(total: Arrays, part: Arrays) -> Arrays:
-    return {name: total[name] + part[name] for name in total}
-
-
-def _may_share_segment(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
-    """Whether the two ranges of ids meet in some batch entry: exact when ids only ever rise."""
-    lowest = (
-        jnp.min(ids, -1, where=ids >= 0, initial=np.iinfo(np.int32).max)
-        for ids in (query_ids, key_ids)
-    )
-    return jnp.any(jnp.maximum(*lowest) <= jnp.minimum(query_ids.max(-1), key_ids.max(-1)))
+    return total | part | {name: total[name] + part[name] for name in total if name in part}

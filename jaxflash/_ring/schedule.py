@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxflash._core.operands import LARGEST_AXIS
 from jaxflash._core.varying import Tree
 
 # Planning works on tables of every device at once, and a running device on its own traced index.
@@ -62,30 +63,38 @@ class Schedule:
     queries: int  # On each device, as are the keys.
     keys: int
     zigzag: bool
-    window_left: int
+    window_left: int  # How far a key's index may lie before its query's. Either may be negative.
     window_right: int
 
     @property
     def chunks(self) -> int:
         return 2 if self.zigzag else 1
 
+    def device(self) -> jax.Array:
+        return jax.lax.axis_index(self.axis_name)
+
     def send(self, tree: Tree, hops: int) -> Tree:
         """Each device gets the arrays of the one `hops` places before it."""
         moves = [(device, (device + hops) % self.size) for device in range(self.size)]
         return jax.lax.ppermute(tree, self.axis_name, moves)
 
-    def query_offset(self, device: Index, distance: Index | int, pair: Pair) -> Index:
-        """How far the pair's first query lies after its first key, in the whole sequence."""
+    def starts(self, device: Index, distance: Index | int, pair: Pair) -> tuple[Index, Index]:
+        """The pair's first query and first key, in the whole sequence."""
         source = (device - distance) % self.size
         first_query = self._start(device, pair.query_chunk, self.queries)
-        return first_query - self._start(source, pair.key_chunk, self.keys)
+        return first_query, self._start(source, pair.key_chunk, self.keys)
+
+    def query_offset(self, device: Index, distance: Index | int, pair: Pair) -> Index:
+        """How far the pair's first query lies after its first key."""
+        first_query, first_key = self.starts(device, distance, pair)
+        return first_query - first_key
 
     def in_window(self, query_offset: Index) -> Index:
         """Whether some query of a pair with this offset has a key in its window."""
         queries, keys = self.queries // self.chunks, self.keys // self.chunks
         left, right = (
-            min(side, self.size * tokens)  # It then fits int32.
-            for side, tokens in ((self.window_left, self.queries), (self.window_right, self.keys))
+            max(-LARGEST_AXIS - 1, min(side, LARGEST_AXIS))  # It then fits int32.
+            for side in (self.window_left, self.window_right)
         )
         return (query_offset - (keys - 1) <= left) & (query_offset + (queries - 1) >= -right)
 

@@ -11,9 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxflash._core import dropout
 from jaxflash._core.operands import (
     Arrays,
     Kernel,
@@ -23,11 +21,11 @@ from jaxflash._core.operands import (
     axis_of,
     labels,
     name_of,
-    needs_positions,
     real_type,
     result_type,
 )
 from jaxflash._native import packed
+from jaxflash._sharding import slices
 
 # For each axis label, the axes of a grid of devices that divide it. Those of the key heads are the
 # first few of the query heads'. They are names on an Explicit mesh, and numbers on an Auto one.
@@ -75,11 +73,11 @@ def run_shard(
     arrays: Arrays,
 ) -> Arrays:
     """Computes a device's results from its `arrays`. `whole` has the shapes before the split."""
-    local = dict(arrays)
+    local, options = dict(arrays), call.options
     query_indices = local.pop("query_indices").reshape(-1)
     head_indices = local.pop("head_indices").reshape(-1)
     if split.get("T") and query_indices.size != 0:
-        local = packed.without_starts(local) | _shifted(local, query_indices[0], call.options)
+        local, options = slices.locate(packed.without_starts(local), options, query_indices[0])
 
     # A device may hold several key heads and use only some. It then picks those.
     key_heads = arrays[name_of("key", arrays)].shape[-2]
@@ -91,7 +89,7 @@ def run_shard(
             if (axis := axis_of(name, "K")) and array.shape[axis] > 1:
                 local[name] = jnp.take(array, owners, axis=axis, mode="clip")
 
-    results = call.kernel(local, call.results, call.options)
+    results = call.kernel(local, call.results, options)
 
     real = real_type(arrays["query"].dtype)
     partial_sums: dict[tuple[Hashable, ...], Arrays] = {}
@@ -107,24 +105,6 @@ def run_shard(
 
 def _cast(results: Arrays, arrays: Arrays) -> Arrays:
     return {name: array.astype(result_type(name, arrays).dtype) for name, array in results.items()}
-
-
-def _shifted(arrays: Arrays, first_query: jax.Array, options: Options) -> Arrays:
-    """The operands that change when the queries are numbered from `first_query`."""
-    shifted = {}
-    if needs_positions(arrays, options) or options.has_mods:
-        none = jnp.zeros((1,) * (arrays["query"].ndim - 3), jnp.int32)
-        room = np.iinfo(np.int32).max - first_query
-        shifted["query_offsets"] = (
-            jnp.minimum(arrays.get("query_offsets", none), room) + first_query
-        )
-        if "blocks" in arrays:
-            shifted["first_queries"] = arrays.get("first_queries", none) + first_query
-    if "query_lengths" in arrays:
-        shifted["query_lengths"] = jnp.maximum(arrays["query_lengths"], 0) - first_query
-    if "dropout_seeds" in arrays:
-        shifted["dropout_seeds"] = dropout.shift_seeds(arrays["dropout_seeds"], first_query)
-    return shifted
 
 
 def _put_back(gradient: jax.Array, owners: jax.Array, key_heads: int) -> jax.Array:

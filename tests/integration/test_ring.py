@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxflash import ring_attention
-from tests.support.cases import BF16, F16, F32, F64, TOKENS, coin, tokens
+from jaxflash import BlockMask, ring_attention
+from tests.support.cases import BF16, DROPOUT_KEY, F16, F32, F64, TOKENS, coin, tokens
 from tests.support.programs import make_mesh
 from tests.support.rings import (
     SLICED,
@@ -189,6 +189,21 @@ def test_on_a_gpu(one, device):
         ({}, dict(local_window_size=(-1, 0)), ValueError, "-1 is None here"),
         ({}, dict(segment_ids=documents(2 * LENGTH)), ValueError, r"segment_ids .*\(2, 96\)"),
         (dict(key_heads=3), {}, ValueError, "must be a multiple of key's heads"),
+        ({}, dict(bias=np.ones(LENGTH)), TypeError, "takes no bias.*score_mod"),
+        ({}, dict(mask=np.ones(LENGTH, bool)), TypeError, "takes no mask.*mask_mod"),
+        ({}, dict(descale=(1, 1, 1)), TypeError, "takes no descale"),
+        (
+            dict(queries=48),
+            dict(zigzag=True, dropout_rate=0.1, dropout_key=DROPOUT_KEY),
+            ValueError,
+            "with dropout_rate.*multiple of 32, got 48",
+        ),
+        (
+            {},
+            dict(block_mask=BlockMask.from_blocks(np.ones((1, 1, 6, 6), bool), block_size=16)),
+            ValueError,
+            "for 192 queries and 192 keys",
+        ),
     ],
 )
 def test_errors(sizes, options, error, message):
@@ -211,16 +226,7 @@ def test_lengths_that_cannot_be_planned(length, error, message):
         jax.eval_shape(ring, *[jax.ShapeDtypeStruct((4, length, 1, 1), F32)] * 3)
 
 
-@pytest.mark.parametrize(
-    ("shape", "error", "message"),
-    [
-        ((4, 8, 1, 8), TypeError, "local_window_size must hold Python ints.*traced"),
-        ((4, 8, 8), ValueError, "One head needs an axis too"),
-    ],
-)
-def test_traced_window_or_no_length_axis(shape, error, message):
-    def ring(x, window):
-        return ring_attention(x, x, x, axis_name="ring", local_window_size=window)
-
-    with pytest.raises(error, match=message):
-        jax.eval_shape(jax.vmap(ring, (0, None), axis_name="ring"), np.zeros(shape, F32), 3)
+def test_no_length_axis():
+    ring = jax.vmap(partial(ring_attention, axis_name="ring"), axis_name="ring")
+    with pytest.raises(ValueError, match="One head needs an axis too"):
+        jax.eval_shape(ring, *[np.zeros((4, 8, 8), F32)] * 3)

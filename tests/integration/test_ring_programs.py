@@ -13,7 +13,7 @@ import jaxflash
 from jaxflash._core.operands import OPEN_WINDOW
 from jaxflash._primitives import primitives
 from jaxflash._ring.schedule import Schedule
-from tests.support.cases import BF16, F32, tokens
+from tests.support.cases import BF16, F32, int32, tokens
 from tests.support.programs import collectives, kernel_kinds, kernel_shapes, run_on_eight_devices
 from tests.support.rings import ring_mesh, training_step, with_shard_map
 
@@ -115,8 +115,13 @@ def test_keys_travel_no_further_than_the_window(window, hops):
         (dict(is_causal=True, zigzag=True), None, [9, 9, 9, 9]),
         (dict(local_window_size=2), None, [2, 3, 3, 2]),
         ({}, [0, 0, 0, 1, 2, 2, -1, -1], [2, 2, 1, 0]),
+        (
+            dict(is_causal=True, query_offset=int32(2), query_seq_lengths=int32(5)),
+            None,
+            [2, 3, 4, 0],
+        ),
     ],
-    ids=["causal", "zigzag", "window", "documents"],
+    ids=["causal", "zigzag", "window", "documents", "traced bounds"],
 )
 def test_kernels_that_each_device_runs(monkeypatch, options, ids, expected):
     runs = []
@@ -144,8 +149,10 @@ def test_kernels_that_each_device_runs(monkeypatch, options, ids, expected):
 @pytest.mark.parametrize("zigzag", [False, True])
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 def test_the_schedule_visits_exactly_the_chunks_that_a_dense_mask_needs(size, zigzag):
-    sides = (0, 1, 4, 9, OPEN_WINDOW)
+    sides = (-3, 0, 1, 4, 9, OPEN_WINDOW)  # An offset can make one negative.
     for (queries, keys), left, right in itertools.product([(4, 4), (2, 6), (6, 2)], sides, sides):
+        if left + right < 0:
+            continue
         schedule = Schedule("ring", size, queries, keys, zigzag, left, right)
         rows, columns = (np.arange(size * count) for count in (queries, keys))
         if zigzag:

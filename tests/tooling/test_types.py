@@ -31,7 +31,7 @@ def keywords_of(function):
             (options,) = typing.get_args(parameter.annotation)
             found |= typing.get_type_hints(options)
         elif parameter.kind is parameter.KEYWORD_ONLY:
-            found[name] = parameter.annotation
+            found[name] = typing.get_type_hints(function)[name]
     return found
 
 

@@ -46,7 +46,7 @@ def right_options(x: jax.Array, host: np.ndarray) -> None:
     jaxflash.dot_product_attention(x, x, x, segment_ids=(x, host), dropout_rate=0.1, dropout_key=x)
     jaxflash.varlen_attention(x, x, x, host, host, implementation="xla", descale=(x, 1.0, x))
     jaxflash.paged_attention(x, x, x, x, x, cu_seqlens_q=x, sinks=x, descale=(x, x))
-    jaxflash.ring_attention(x, x, x, axis_name=("a", "b"), zigzag=True, softcap=30)
+    jaxflash.ring_attention(x, x, x, axis_name=("a", "b"), zigzag=True, sinks=x)
     jaxflash.flax_attention(x, x, x, is_causal=True, query_offset=3, dropout_rate=0.1)
     causal = jaxflash.patterns.causal
     jaxflash.varlen_attention(x, x, x, x, x, mask_mod=causal, score_mod=lambda s, b, h, i, j: s)
@@ -61,7 +61,7 @@ def wrong_options(x: jax.Array) -> None:
     jaxflash.varlen_attention(x, x, x, x, x, segment_ids=x)  # type: ignore[call-overload]
     jaxflash.paged_attention(x, x, x, x, x, is_causal=True)  # type: ignore[call-overload]
     jaxflash.paged_attention(x, x, x, x, x, descale=(x, x, x))  # type: ignore[arg-type]
-    jaxflash.ring_attention(x, x, x, axis_name="a", sinks=x)  # type: ignore[call-overload]
-    jaxflash.ring_attention(x, x, x, axis_name="a", mask_mod=None)  # type: ignore[call-overload]
+    jaxflash.ring_attention(x, x, x, axis_name="a", bias=x)  # type: ignore[call-overload]
+    jaxflash.ring_attention(x, x, x, axis_name="a", mask=x)  # type: ignore[call-overload]
     jaxflash.flax_attention(x, x, x, return_residual=True)  # type: ignore[call-arg]
     jaxflash.flax_attention(x, x, x, is_causal="yes")  # type: ignore[arg-type]
