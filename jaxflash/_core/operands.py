@@ -216,7 +216,7 @@ def name_of(side: str, arrays: Container[str]) -> str:
 
 
 def unsplit_axes(arrays: Container[str]) -> tuple[str, ...]:
-    """The axes of which every device needs the whole."""
+    """The axes of which every device needs the whole. _sharding/halo.py has one exception."""
     return tuple("SHVWPRQEM" + ("T" if is_paged(arrays) else ""))
 
 

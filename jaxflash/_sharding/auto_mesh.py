@@ -24,7 +24,8 @@ from jaxflash._core.operands import (
     result_type,
     unsplit_axes,
 )
-from jaxflash._sharding import shard
+from jaxflash._sharding import halo, shard
+from jaxflash._sharding.halo import Halo
 from jaxflash._sharding.shard import Call, Split
 
 
@@ -39,11 +40,13 @@ def run(call: Call, rows: np.ndarray, arrays: Arrays) -> Arrays:
         results = call(dict(zip(names[:-2], operands, strict=False)))
         return tuple(results[name] for name in call.results)
 
-    partition = functools.partial(_partition, call, names, rows)
+    # Within a `shard_map`, no transfer between two devices can be named.
+    has_halo = len(rows) == 1 and Halo.of(arrays, call.options) is not None
+    partition = functools.partial(_partition, call, names, rows, has_halo)
     partitioned.def_partition(
         partition,
         infer_sharding_from_operands=lambda *types: partition(*types)[2],  # with Shardy turned off
-        sharding_rule=functools.partial(_sharding_rule, names, call.results),
+        sharding_rule=functools.partial(_sharding_rule, names, call.results, has_halo),
         decode_shardings=False,
     )
     # The options live in the callback, which the persistent cache's key cannot see.
@@ -69,6 +72,7 @@ def check_sharing_between_hosts() -> None:
 def _sharding_rule(
     names: Sequence[str],
     result_names: Sequence[str],
+    has_halo: bool,
     mesh: object,
     operands: Sequence[ir.RankedTensorType],
     results: Sequence[ir.RankedTensorType],
@@ -76,7 +80,7 @@ def _sharding_rule(
     """How shardings spread between the arrays, in Shardy's notation."""
     tokens = ("query", name_of("key", names))
     heads, key_heads = (operands[names.index(name)].shape[-2] for name in tokens)
-    renamed: dict[str, str] = {}
+    renamed = {"S": "T"} if has_halo else {}
     settings: dict[str, Any] = {}
     if key_heads == heads:
         renamed["N"] = "K"
@@ -104,6 +108,7 @@ def _partition(
     call: Call,
     names: Sequence[str],
     rows: np.ndarray,
+    has_halo: bool,
     mesh: object,
     operands: Sequence[ShapeDtypeStruct],
     results: Sequence[ShapeDtypeStruct],
@@ -111,6 +116,8 @@ def _partition(
     whole = dict(zip(names, operands, strict=True))
     outputs = dict(zip(call.results, results, strict=True))
     grid = _choose_grid(outputs | whole)
+    if grid is not None and has_halo:
+        grid.split["S"] = grid.split.get("T", ())
     # Inside a `shard_map`, shardings number the devices of one row, in an order that they do not
     # tell. The only sum that can be named there is the one over a whole row.
     within_row = grid is not None and grid.devices.size < rows.size
@@ -130,10 +137,15 @@ def _partition(
         groups = rows if within_row else grid.groups(axes)
         return jax.lax.psum(parts, "devices", axis_index_groups=groups.tolist())
 
+    def send(array: jax.Array, hops: int) -> jax.Array:
+        assert grid is not None
+        lines = grid.groups(grid.split["S"]).tolist()
+        return jax.lax.ppermute(array, "devices", [x for y in lines for x in halo.moves(y, hops)])
+
     def share(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         def compute(*given: jax.Array) -> list[jax.Array]:
             local = dict(zip(names, given, strict=True))
-            found = shard.run_shard(call, whole, grid.split if grid else {}, sum_over, local)
+            found = shard.run_shard(call, whole, grid.split if grid else {}, sum_over, send, local)
             return [found[name] for name in call.results]
 
         types = [result_type(name, dict(zip(names, arrays, strict=True))) for name in call.results]

@@ -18,7 +18,8 @@ from jaxflash._core.operands import (
     unsplit_axes,
 )
 from jaxflash._core.varying import vary_alike
-from jaxflash._sharding import shard
+from jaxflash._sharding import halo, shard
+from jaxflash._sharding.halo import Halo
 from jaxflash._sharding.shard import Call, Split
 
 
@@ -49,9 +50,15 @@ def run(call: Call, arrays: Arrays) -> Arrays:
     if not mesh.explicit_axes:
         return call(arrays)
     split = _split(types)
+    if _keys_lie_with_queries(types, split) and Halo.of(types, call.options):
+        split["S"] = split["T"]
+
+    def send(array: jax.Array, hops: int) -> jax.Array:
+        line = list(range(jax.lax.axis_size(split["S"])))
+        return jax.lax.ppermute(array, split["S"], halo.moves(line, hops))
 
     def share(local: Arrays) -> Arrays:
-        return shard.run_shard(call, types, split, jax.lax.psum, vary_alike(local))
+        return shard.run_shard(call, types, split, jax.lax.psum, send, vary_alike(local))
 
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = arrays | shard.indices(arrays)
@@ -65,6 +72,18 @@ def run(call: Call, arrays: Arrays) -> Arrays:
         return jax.sharding.reshard(
             results, {name: result_sharding(name, types).spec for name in results}
         )
+
+
+def _keys_lie_with_queries(types: Mapping[str, ShapedArray], split: Split) -> bool:
+    """On axes in the mesh's order, which `ppermute` needs."""
+    axes = split.get("T")
+    if not axes or _as_tuple(types["key"].sharding.spec[-3]) != axes:
+        return False
+    return axes == tuple(name for name in mesh_of(types).axis_names if name in axes)
+
+
+def _as_tuple(entry: Hashable) -> tuple[Hashable, ...]:
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
 def _spec(split: Split, name: str, array: Shaped) -> PartitionSpec:
@@ -84,7 +103,7 @@ def _split(types: Mapping[str, ShapedArray]) -> Split:
             continue
         for label, entry in zip(labels(name, types[name].shape), types[name].sharding.spec):  # noqa: B905
             label = "N" if label == "K" else label
-            axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+            axes = _as_tuple(entry)
             if label not in (*settled, *split) and axes and taken.isdisjoint(axes):
                 split[str(label)] = axes
                 taken.update(axes)
