@@ -7,5 +7,6 @@ Each line uses only those above it. Those with a star are commands: `python -m b
     dense/  paged/   each one's cases, how to call its contenders, and how to measure a case
     report/ *        the tables, the summary and the plot, from records alone
     model/ *         times a whole training step
+    ring/ *          times one device's share of a ring
     run.py *         times the suites of dense/ and paged/
 """

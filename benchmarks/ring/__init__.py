@@ -1,0 +1,1 @@
+"""The benchmark of one device's share of a ring."""
