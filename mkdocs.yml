@@ -18,6 +18,7 @@ nav:
       - docs/install.md
       - docs/masks.md
       - docs/layers.md
+      - docs/recipes.md
       - docs/migrating.md
       - docs/transformations.md
       - docs/inference.md
