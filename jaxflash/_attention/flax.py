@@ -1,7 +1,8 @@
 """`flax_attention`: Flax's calling convention, with no import of Flax."""
 
 import functools
-import sys
+import inspect
+import traceback
 from typing import Unpack
 
 import jax
@@ -79,6 +80,8 @@ def flax_attention(
             f"kernel cannot call them. {_USE_FLAX}"
         )
     layer_options.check_names("flax_attention", options)
+    if options.get("is_causal") is False:
+        _refuse_lost_causality()
 
     named = {"query": query, "key": key, "value": value}
     tokens = [checks.as_array(name, array) for name, array in named.items()]
@@ -96,16 +99,12 @@ def flax_attention(
         mask = checks.mask(mask, takes_floats=True)  # as Flax's are by default
     if bias is not None:
         bias = checks.bias(bias)
-    # With decode=True, Flax passes one query, its whole cache and a mask, but no position.
-    may_decode = mask is not None and query.shape[-3] == 1 and key.shape[-3] != 1
-    if options.get("is_causal") is False and not may_decode:
-        _refuse_lost_causality()
     block_mask = options.pop("block_mask", None)
     offset = mod_arguments.query_offset(block_mask, options.get("query_offset"))
     functions = options.pop("mask_mod", None), options.pop("score_mod", None)
     mods = mod_arguments.check(query.dtype, *functions, block_mask)
     if offset is None:
-        offset = _default_offset(may_decode, options, mods)
+        offset = _default_offset(query, key, mask is not None, options, mods)
     options["query_offset"] = offset
 
     rate = 0.0 if checks.flag("deterministic", deterministic) else dropout_rate
@@ -126,11 +125,15 @@ def flax_attention(
 def _refuse_lost_causality() -> None:
     """NNX always passes `is_causal`, which replaces one that `functools.partial` has bound.
 
-    The arguments hold no trace of that. Only the layer that calls `flax_attention` does.
+    The arguments hold no trace of that. Only the call of the layer, up the stack, does.
     """
-    caller = sys._getframe(1).f_back
-    function = getattr(caller and caller.f_locals.get("self"), "attention_fn", None)
-    if isinstance(function, functools.partial) and function.keywords.get("is_causal"):
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = (frame for frame in frames if {"decode", "is_causal"} <= {*frame.f_code.co_varnames})
+    call = next((frame.f_locals for frame in calls), {})
+    function = getattr(call.get("self"), "attention_fn", None)
+    is_bound = isinstance(function, functools.partial) and function.keywords.get("is_causal")
+    # In decoding, Flax's mask hides the future.
+    if is_bound and not (call["is_causal"] or call["decode"]):
         raise ValueError(
             "the layer's own is_causal=False replaces the is_causal=True that functools.partial "
             "has bound to its attention_fn. Pass is_causal=True to the layer's call, or use "
@@ -138,12 +141,15 @@ def _refuse_lost_causality() -> None:
         )
 
 
-def _default_offset(may_decode: bool, options: DenseOptions, mods: Mods) -> int | None:
+def _default_offset(
+    query: jax.Array, key: jax.Array, has_mask: bool, options: DenseOptions, mods: Mods
+) -> int | None:
     """Flax's `is_causal` aligns the first query with the first key. It has no window or ALiBi."""
     ours = [name for name in ("local_window_size", "alibi_slopes") if options.get(name) is not None]
     used = ours + ["is_causal"] * checks.flag("is_causal", options.get("is_causal"))
     used += ["a function of q_idx"] * mods.reads("q_idx")
-    if used and may_decode:
+    # With decode=True, Flax passes one query, its whole cache and a mask, but no position.
+    if used and has_mask and query.shape[-3] == 1 and key.shape[-3] != 1:
         raise ValueError(
             f"{' and '.join(used)} would place this single query at position 0 of the keys. With "
             "decode=True, leave is_causal out, since Flax's mask hides the future, and bind "

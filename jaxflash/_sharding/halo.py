@@ -68,7 +68,8 @@ class Exchange:
         """The transpose of `widen`, whose sums are in the `real` type."""
         joined, parts, at = self._move(gradient, axis, -self._skipped), [], 0
         for hops, start, end in self._pieces():
-            piece = jax.lax.slice_in_dim(joined, at, at := at + end - start, axis=axis)
+            piece = jax.lax.slice_in_dim(joined, at, at + end - start, axis=axis)
+            at += end - start
             piece = self._send(piece, -hops).astype(real)
             parts.append(_pad(piece, axis, start, self.length - end))
         return sum(parts[1:], parts[0])

@@ -126,9 +126,10 @@ def test_nnx_cannot_override_bound_causality():
     assert_same(nnx_layer(make_flax_attention(is_causal=True))(x), expected)
     assert_same(nnx_layer(make_flax_attention(is_causal=False))(x, is_causal=True), expected)
 
-    lossy = nnx_layer(functools.partial(flax_attention, is_causal=True))
-    with pytest.raises(ValueError, match=r"replaces the is_causal=True.*make_flax_attention"):
-        lossy(x)
+    for function in (flax_attention, lambda *tokens, **rest: flax_attention(*tokens, **rest)):
+        lossy = nnx_layer(functools.partial(function, is_causal=True))
+        with pytest.raises(ValueError, match=r"replaces the is_causal=True.*make_flax_attention"):
+            lossy(x)
     assert_same(lossy(x, is_causal=True), expected)
     lossy.init_cache(x.shape)  # In decoding, Flax's mask hides the future.
     assert_same(lossy(x[:, :1], decode=True), expected[:, :1])

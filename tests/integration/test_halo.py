@@ -25,8 +25,14 @@ from tests.support.cases import (
     normal,
     tokens,
 )
-from tests.support.programs import collectives, kernel_shapes, make_mesh, run_on_eight_devices
-from tests.support.rings import documents, training_step
+from tests.support.programs import (
+    collectives,
+    kernel_shapes,
+    make_mesh,
+    run_in_two_processes,
+    run_on_eight_devices,
+)
+from tests.support.rings import documents, training_step, with_shard_map
 
 LENGTH = 96
 BY_SEQUENCE = P(None, "x")
@@ -170,3 +176,53 @@ def test_forward_mode_over_gradients_under_vmap(kind, x64):
     with jax.set_mesh(mesh):
         actual = product(jax.device_put(x, P(None, None, "x")))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kinds", "collective"),
+    [(("explicit", "auto"), "collective-permute"), (("auto", "explicit"), "all-gather")],
+    ids=["explicit sequence", "auto sequence"],
+)
+def test_mesh_with_both_kinds_of_axis(kinds, collective):
+    mesh = make_mesh(kinds, x=4, y=2)
+    check(mesh, P(None, "x", "y"), collective=collective, local_window_size=5)
+
+
+@pytest.mark.exhaustive
+@each_kind
+def test_varlen_attention(kind):
+    offsets, arrays = int32(0, 30, 31, 90), [x[0] for x in tokens(F32, 1, LENGTH, size=8)]
+
+    def attention(*arrays):
+        return jaxflash.varlen_attention(*arrays, offsets, offsets, local_window_size=5)
+
+    step = jax.jit(training_step(attention))
+    actual = step(*mods.put(make_mesh(kind, x=4), arrays, [P("x")] * 3))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5), actual, step(*arrays))
+
+
+def one_process(address, index):
+    """With two devices, so that halos and the ring's keys pass both within it and out of it."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+    arrays = tokens(F32, queries=64, size=8)
+    options = dict(local_window_size=(5, 3), dropout_rate=0.2, dropout_key=DROPOUT_KEY)
+    plain = partial(jaxflash.dot_product_attention, **options)
+    ring = partial(jaxflash.ring_attention, axis_name="x", **options)
+    expected = jax.device_get(jax.jit(training_step(plain))(*arrays))
+    for kind, is_ring in (("auto", False), ("explicit", False), ("auto", True)):
+        mesh = make_mesh(kind, x=4)
+        sharding = NamedSharding(mesh, BY_SEQUENCE)
+        placed = [jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in arrays]
+        attention = with_shard_map(mesh, BY_SEQUENCE)(ring) if is_ring else plain
+        compiled = jax.jit(training_step(attention)).lower(*placed).compile()
+        assert set(collectives(compiled.as_text())) == {"collective-permute"}
+        for ours, whole in zip(*map(jax.tree.leaves, (compiled(*placed), expected)), strict=True):
+            for shard in ours.addressable_shards:
+                np.testing.assert_allclose(shard.data, whole[shard.index], rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_halo_and_a_ring_across_two_processes():
+    run_in_two_processes(__name__, "one_process")

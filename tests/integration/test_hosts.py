@@ -1,15 +1,12 @@
 """Two processes, of which the first compiles for both, on Auto mesh axes."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
-
 import jax
 import numpy as np
 import pytest
 
 import jaxflash
 from tests.support.cases import F32, FP8, int32, normal
-from tests.support.programs import run_python
+from tests.support.programs import run_in_two_processes
 
 FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
@@ -46,13 +43,4 @@ def one_process(address, index):
 
 
 def test_sharing_a_program_needs_the_flag_that_the_error_names():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def run(index):
-        code = f"import {__name__} as t; t.one_process({address!r}, {index})"
-        run_python(code, JAX_PLATFORMS="cpu")
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, range(2)))
+    run_in_two_processes(__name__, "one_process")

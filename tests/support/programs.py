@@ -2,8 +2,10 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,6 +100,19 @@ def run_python(code, *, timeout=240, **environment):
         ) from None
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result.stdout
+
+
+def run_in_two_processes(module, function):
+    """Each calls `function(address, index)`, with a free local address for their coordinator."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def run(index):
+        run_python(f"import {module} as t; t.{function}({address!r}, {index})", JAX_PLATFORMS="cpu")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, range(2)))
 
 
 def run_on_eight_devices(platform, code):
