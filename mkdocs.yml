@@ -17,6 +17,8 @@ nav:
   - Guide:
       - docs/install.md
       - docs/masks.md
+      - docs/layers.md
+      - docs/recipes.md
       - docs/migrating.md
       - docs/transformations.md
       - docs/inference.md

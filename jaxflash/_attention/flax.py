@@ -1,13 +1,15 @@
 """`flax_attention`: Flax's calling convention, with no import of Flax."""
 
+import functools
 import inspect
+import traceback
 from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash._attention.dot_product import dot_product_attention
+from jaxflash._attention import layer_options
 from jaxflash._core import checks, dropout
 from jaxflash._core.arguments import arrange, check
 from jaxflash._core.keywords import DenseOptions
@@ -16,11 +18,6 @@ from jaxflash._mods.arguments import Mods
 from jaxflash._mods.keywords import FlaxOptions
 from jaxflash._primitives.derivatives import attend
 
-_OPTIONS = [
-    name
-    for name, parameter in inspect.signature(dot_product_attention).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name not in ("dropout_key", "return_residual")
-]
 _USE_FLAX = "Use Flax's own attention_fn for this layer."
 
 
@@ -47,7 +44,7 @@ def flax_attention(
     """The `attention_fn` of linen's `MultiHeadDotProductAttention` or NNX's `MultiHeadAttention`.
 
     A query that sees no key gives zeros, where Flax gives the mean of the values.
-    [The migration guide](migrating.md#from-flax) has examples, and the other differences.
+    [The guide](layers.md#flaxs-own-layers) has examples, and the other differences.
 
     Args:
         query: `[batch...,T,N,H]`, with any number of batch axes.
@@ -66,7 +63,7 @@ def flax_attention(
         qk_attn_weights_einsum: Must be None.
         attn_weights_value_einsum: Must be None.
         **options: Those of `dot_product_attention`, such as `is_causal`, which NNX passes. Bind
-            others with `functools.partial`. Their B is the last batch axis.
+            them with `make_flax_attention`. Their B is the last batch axis.
 
     Returns:
         `[batch...,T,N,Hv]`.
@@ -82,11 +79,9 @@ def flax_attention(
             "qk_attn_weights_einsum and attn_weights_value_einsum must be None, since a fused "
             f"kernel cannot call them. {_USE_FLAX}"
         )
-    if unknown := sorted(options.keys() - _OPTIONS):
-        raise TypeError(
-            f"flax_attention has no argument {', '.join(unknown)}. "
-            f"Beside Flax's, it takes {', '.join(_OPTIONS)}."
-        )
+    layer_options.check_names("flax_attention", options)
+    if options.get("is_causal") is False:
+        _refuse_lost_causality()
 
     named = {"query": query, "key": key, "value": value}
     tokens = [checks.as_array(name, array) for name, array in named.items()]
@@ -127,6 +122,25 @@ def flax_attention(
     return _attend((query, key, value), pairs, rate, dropout_key, is_shared, options, mods)
 
 
+def _refuse_lost_causality() -> None:
+    """NNX always passes `is_causal`, which replaces one that `functools.partial` has bound.
+
+    The arguments hold no trace of that. Only the call of the layer, up the stack, does.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = (frame for frame in frames if {"decode", "is_causal"} <= {*frame.f_code.co_varnames})
+    call = next((frame.f_locals for frame in calls), {})
+    function = getattr(call.get("self"), "attention_fn", None)
+    is_bound = isinstance(function, functools.partial) and function.keywords.get("is_causal")
+    # In decoding, Flax's mask hides the future.
+    if is_bound and not (call["is_causal"] or call["decode"]):
+        raise ValueError(
+            "the layer's own is_causal=False replaces the is_causal=True that functools.partial "
+            "has bound to its attention_fn. Pass is_causal=True to the layer's call, or use "
+            "attention_fn=jaxflash.make_flax_attention(is_causal=True)."
+        )
+
+
 def _default_offset(
     query: jax.Array, key: jax.Array, has_mask: bool, options: DenseOptions, mods: Mods
 ) -> int | None:
@@ -139,7 +153,8 @@ def _default_offset(
         raise ValueError(
             f"{' and '.join(used)} would place this single query at position 0 of the keys. With "
             "decode=True, leave is_causal out, since Flax's mask hides the future, and bind "
-            "query_offset to the query's position for the other options."
+            "query_offset to the query's position for the other options. "
+            "jaxflash.nnx.MultiHeadAttention passes the position itself."
         )
     return None if ours else 0
 

@@ -1,7 +1,7 @@
 """One device's share of a call whose batch, queries and heads are split over devices.
 
-Every device has all the keys of its heads. The two kinds of mesh differ only in how they find the
-split and how they sum over devices.
+Every device has all the keys of its heads, or under a short window its own and their halo. The two
+kinds of mesh differ only in how they find the split, and how they sum and send between devices.
 """
 
 import dataclasses
@@ -11,9 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxflash._core import dropout
 from jaxflash._core.operands import (
     Arrays,
     Kernel,
@@ -23,11 +21,12 @@ from jaxflash._core.operands import (
     axis_of,
     labels,
     name_of,
-    needs_positions,
     real_type,
     result_type,
 )
 from jaxflash._native import packed
+from jaxflash._sharding import slices
+from jaxflash._sharding.halo import Exchange, Halo, Send
 
 # For each axis label, the axes of a grid of devices that divide it. Those of the key heads are the
 # first few of the query heads'. They are names on an Explicit mesh, and numbers on an Auto one.
@@ -72,14 +71,23 @@ def run_shard(
     whole: Mapping[str, Shaped],
     split: Split,
     sum_over: Callable[[Arrays, tuple[Hashable, ...]], Arrays],
+    send: Send,
     arrays: Arrays,
 ) -> Arrays:
-    """Computes a device's results from its `arrays`. `whole` has the shapes before the split."""
-    local = dict(arrays)
+    """Computes a device's results from its `arrays`. `whole` has the shapes before the split.
+
+    The keys may be split, as the queries are, only if the call has a `Halo`.
+    """
+    local, options = dict(arrays), call.options
     query_indices = local.pop("query_indices").reshape(-1)
     head_indices = local.pop("head_indices").reshape(-1)
+    exchange = None
+    if split.get("S") and (halo := Halo.of(whole, options)):
+        exchange = Exchange(halo, query_indices[0], query_indices.size, send)
+        local = _with_halo(local, whole, exchange)
     if split.get("T") and query_indices.size != 0:
-        local = packed.without_starts(local) | _shifted(local, query_indices[0], call.options)
+        firsts = query_indices[0], exchange.first_key if exchange else None
+        local, options = slices.locate(packed.without_starts(local), options, *firsts)
 
     # A device may hold several key heads and use only some. It then picks those.
     key_heads = arrays[name_of("key", arrays)].shape[-2]
@@ -87,15 +95,17 @@ def run_shard(
     if picks:
         group = whole["query"].shape[-2] // whole["key"].shape[-2]
         owners = head_indices[:: math.gcd(group, head_indices.size)] // group % key_heads
-        for name, array in arrays.items():
+        for name, array in local.items():
             if (axis := axis_of(name, "K")) and array.shape[axis] > 1:
                 local[name] = jnp.take(array, owners, axis=axis, mode="clip")
 
-    results = call.kernel(local, call.results, call.options)
+    results = call.kernel(local, call.results, options)
 
     real = real_type(arrays["query"].dtype)
     partial_sums: dict[tuple[Hashable, ...], Arrays] = {}
     for name, result in results.items():
+        if exchange and (axis := _key_axis(name, result_type(name, whole))):
+            result = results[name] = exchange.narrow(result, axis, real)
         if picks and axis_of(name, "K"):
             result = results[name] = _put_back(result.astype(real), owners, key_heads)
         if axes := sharers(split, name, result_type(name, whole).shape):
@@ -105,26 +115,23 @@ def run_shard(
     return _cast(results, arrays)
 
 
+def _with_halo(arrays: Arrays, whole: Mapping[str, Shaped], exchange: Exchange) -> Arrays:
+    """The lengths hide what lies beyond the sequence's end."""
+    widened = {
+        name: exchange.widen(array, axis)
+        for name, array in arrays.items()
+        if (axis := _key_axis(name, whole[name]))
+    }
+    keys = jnp.full((1,) * (arrays["query"].ndim - 3), whole["key"].shape[-3], jnp.int32)
+    return arrays | widened | {"key_lengths": jnp.minimum(arrays.get("key_lengths", keys), keys)}
+
+
+def _key_axis(name: str, array: Shaped) -> int | None:
+    return axis_of(name, "S") if "S" in labels(name, array.shape) else None
+
+
 def _cast(results: Arrays, arrays: Arrays) -> Arrays:
     return {name: array.astype(result_type(name, arrays).dtype) for name, array in results.items()}
-
-
-def _shifted(arrays: Arrays, first_query: jax.Array, options: Options) -> Arrays:
-    """The operands that change when the queries are numbered from `first_query`."""
-    shifted = {}
-    if needs_positions(arrays, options) or options.has_mods:
-        none = jnp.zeros((1,) * (arrays["query"].ndim - 3), jnp.int32)
-        room = np.iinfo(np.int32).max - first_query
-        shifted["query_offsets"] = (
-            jnp.minimum(arrays.get("query_offsets", none), room) + first_query
-        )
-        if "blocks" in arrays:
-            shifted["first_queries"] = arrays.get("first_queries", none) + first_query
-    if "query_lengths" in arrays:
-        shifted["query_lengths"] = jnp.maximum(arrays["query_lengths"], 0) - first_query
-    if "dropout_seeds" in arrays:
-        shifted["dropout_seeds"] = dropout.shift_seeds(arrays["dropout_seeds"], first_query)
-    return shifted
 
 
 def _put_back(gradient: jax.Array, owners: jax.Array, key_heads: int) -> jax.Array:
