@@ -181,9 +181,6 @@ class BackwardConsumer {
       cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
     } else {
       const auto terms = LogitTerms::of<kSide, kOptions>(attention_, scalars, coord);
-#ifdef X_WARM
-      if constexpr (kOptions == kScoreMod) warm_up_score_mod<kSide, kColumns>(attention_, coord);
-#endif
       finish_products<kRowGradient>(scores);
       Scores mod_scores;
       const float factor = make_logits<Element, kSide, kOptions>(

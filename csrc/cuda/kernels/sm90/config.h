@@ -53,9 +53,6 @@ constexpr Tiling tiling_of(Pass pass, HeadDims dims, unsigned options) {
       if (dims.value == 192) return {2, 96, 2};
       return {2, width <= 192 ? 128 : 64, 2};
     case Pass::kKeysAndValues:
-#ifdef X_BCOLUMNS
-      return {2, X_BCOLUMNS, 2};
-#endif
       return {2, width == 64 && options == 0 ? 128 : width == 192 ? 48 : 64, 2};
     case Pass::kQueries:
       return {2, width <= 128 && !general ? 128 : width <= 192 ? 64 : 48, 2};
@@ -77,11 +74,7 @@ struct Config {
   static constexpr Tiling kTiling = tiling_of(kPass, kHeadDims, kOptions);
 
   // Whether warpgroups start their products in turn.
-  static constexpr bool kPingPong =
-#ifdef X_PING
-  true ? X_PING :
-#endif
-  kPass == Pass::kForward || kHeadDims.head > 128;
+  static constexpr bool kPingPong = kPass == Pass::kForward || kHeadDims.head > 128;
   // Forward: how many slots' exponentials there are registers for, while the previous weights are
   // in use.
   static constexpr int kAhead =
@@ -104,11 +97,7 @@ struct Config {
   kHeadDims.head <= 128 && !kGeneral;
   // Forward: whether an item's output leaves under the next one's second dot products. With no room
   // for an epilogue buffer, that gains 2 or 3% on short calls. Narrower heads gain nothing.
-  static constexpr bool kDefersOutput =
-#ifdef X_NODEFER
-  false &&
-#endif
-  kHeadDims.head >= 192 && !kGeneral;
+  static constexpr bool kDefersOutput = kHeadDims.head >= 192 && !kGeneral;
   // Backward: whether the query's gradient must wait for the registers of the other two products.
   static constexpr bool kPatchFollows = kPass == Pass::kKeysAndValues && kHeadDims.head > 128;
   // Backward: which of the queries' statistics enter the products. See column_statistics.cuh.

@@ -137,30 +137,6 @@ class ForwardConsumer {
       finish_qk(scores);
       if (__builtin_expect(agreed, true))
         return try_shortcut(scores, alibi.exponents(scores, factor_));
-#ifdef X_WARM
-    } else if constexpr (kOptions == kScoreMod) {
-      const TileCoord here = coord();
-      const float term = warm_up_score_mod<kSide, Kernel::kColumns>(attention_, here);
-#if X_WARM == 2
-      uint32_t folds = is_uniform<kSide, Kernel::kColumns>(attention_.score, corner_of<kSide>(attention_.mask, here));
-      pin_register(folds);
-      finish_qk(scores);
-      const float scale = parameters_.scalars.scale;
-      const bool all = __all_sync(kAllLanes, folds);
-      if (__builtin_expect(!all, false)) {
-        const FragmentIndices<kSide> indices(attention_.mask, here);
-        scores.each([&](float& x, int half, int slot) { x = score_mod(attention_.score, indices.at(half, slot), x, scale); });
-      }
-      const float multiplier = all ? scale * kLog2E : kLog2E, added = all ? term * kLog2E : 0;
-      if (__builtin_expect(try_softmax(true, [&](int half, int slot, float offset) { return fmaf(scores(half, slot), multiplier, offset + added); }), true)) return true;
-      if (all) scores.each([&](float& x, int, int) { x = fmaf(x, scale, term); });
-      return false;
-#else
-      finish_qk(scores);
-      make_logits<Element, kSide, kOptions>(attention_, parameters_.scalars, terms_, here, scores);
-      return try_softmax(true, linear_exponents(scores, factor_));
-#endif
-#endif
     } else {
       finish_qk(scores);
     }

@@ -16,12 +16,7 @@ template <class Element, int kStages, int kKeys, int kWidth, int kPanelWidth,
 class ValueStages {
  public:
   using Tile = SharedTile<kKeys, kWidth, kPanelWidth>;
-#ifdef X_LANES
-  static constexpr bool kHasOnes = false;
-#else
-  static constexpr bool kHasOnes = true;
-#endif
-  using Sums = Fragment<kWidth + 8 * kHasOnes>;
+  using Sums = Fragment<kWidth + 8>;
 
   // So many consecutive threads call this, before the block's first proxy fence.
   template <int kThreads>
@@ -57,13 +52,12 @@ class ValueStages {
   }
 
   JAXFLASH_DEVICE static float of_weights(const Sums& sums, int half) {
-    if constexpr (!kHasOnes) return 0;
-    else return __shfl_sync(kAllLanes, sums(half, kWidth / 4) + sums(half, kWidth / 4 + 1),
+    return __shfl_sync(kAllLanes, sums(half, kWidth / 4) + sums(half, kWidth / 4 + 1),
                        lane_index() / 4 * 4);
   }
 
  private:
-  static constexpr int kOnesBytes = kHasOnes * (kSharesOnes ? kProductDepth : kKeys) * Tile::kRowBytes;
+  static constexpr int kOnesBytes = (kSharesOnes ? kProductDepth : kKeys) * Tile::kRowBytes;
   static constexpr int kStride = sizeof(Tile) + (kSharesOnes ? 0 : kOnesBytes);
 
   alignas(Tile) std::byte bytes_[(kStages - 1) * kStride + sizeof(Tile) + kOnesBytes];

@@ -47,31 +47,6 @@ class BiasTile {
         return read_pieces(visit);
       }
     }
-#ifdef X_PIECES
-    if constexpr (!kRowsAreQueries && sizeof(Element) == 2) {
-      if (is_whole_ && column_stride_ % 8 == 0) {
-        const int query = column_ - lane_column() + lane_index() / 4 + lane_index() / 2 % 2 * 8;
-        const Element* first = rows_[0] - lane_index() / 4 + lane_index() % 2 * 8 + int64_t{query} * column_stride_;
-        uint4 pieces[kColumns / 16];
-#pragma unroll
-        for (int i = 0; i < kColumns / 16; ++i)
-          pieces[i] = __ldg(reinterpret_cast<const uint4*>(first + int64_t{column_stride_} * 16 * i));
-#pragma unroll
-        for (int i = 0; i < kColumns / 16; ++i) {
-          uint32_t words[] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
-          quad_transpose(words);
-#pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(words[j]));
-            const auto& pair = reinterpret_cast<const Packet<Element, 2>&>(words[j]);
-            visit(pair.elements[0], j % 2, 4 * i + j / 2 * 2);
-            visit(pair.elements[1], j % 2, 4 * i + j / 2 * 2 + 1);
-          }
-        }
-        return;
-      }
-    }
-#endif
     if (kRowsAreQueries && paired_) {
       each_pair(read_pair);
     } else if (is_whole_) {
@@ -87,25 +62,6 @@ class BiasTile {
 
   // Adds atomically. Elements outside the problem must be zero, as hidden ones are.
   JAXFLASH_DEVICE void add(const Fragment<kColumns>& fragment) const {
-#ifdef X_NORED
-    if (is_whole_ && fragment.registers[0] != 123.456f) return;
-#endif
-#ifdef X_RED4
-    if (is_whole_ && column_stride_ % 4 == 0) {
-      const int j = lane_index() / 4 % 4;
-      float* const first = rows_[0] - j + j / 2 * 8 + int64_t{column_ + j % 2} * column_stride_;
-#pragma unroll
-      for (int i = 0; i < kColumns / 8; ++i) {
-        uint32_t w[4];
-#pragma unroll
-        for (int k = 0; k < 4; ++k) w[k] = __float_as_uint(fragment.registers[4 * i + k]);
-        quad_transpose<4>(w);
-        atomicAdd(reinterpret_cast<float4*>(first + int64_t{column_stride_} * 8 * i),
-                  {__uint_as_float(w[0]), __uint_as_float(w[1]), __uint_as_float(w[2]), __uint_as_float(w[3])});
-      }
-      return;
-    }
-#endif
     if (is_whole_) {
       return each_in_whole(
           [&](float* sum, int half, int slot) { atomicAdd(sum, fragment(half, slot)); });

@@ -99,16 +99,15 @@ JAXFLASH_DEVICE bool quad_any(bool x) {
 }
 
 // Transposes the 4 x 4 words of a quad.
-template <int kStride = 1>
 JAXFLASH_DEVICE void quad_transpose(uint32_t (&words)[4]) {
 #pragma unroll
   for (int distance = 1; distance <= 2; ++distance) {
-    const bool upper = lane_index() & distance * kStride;
+    const bool upper = lane_index() & distance;
 #pragma unroll
     for (int low = 0; low < 4; ++low) {
       if (low & distance) continue;
       const int high = low + distance;
-      const uint32_t other = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance * kStride);
+      const uint32_t other = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance);
       words[low] = upper ? other : words[low];
       words[high] = upper ? words[high] : other;
     }

@@ -77,32 +77,6 @@ JAXFLASH_DEVICE void update_each(Fragment<kColumns>& values, Fragment<kColumns> 
   }
 }
 
-template <Side kSide>
-JAXFLASH_DEVICE ModIndices<> corner_of(const Mask& mask, const TileCoord& coord) {
-  constexpr bool kOwnsQueries = kSide == Side::kQueries;
-  return {coord.b, coord.head, mask.position(coord.b, kOwnsQueries ? coord.row : coord.column),
-          kOwnsQueries ? coord.column : coord.row};
-}
-
-// Whether each `kByPair` index has one value in a warp's tile.
-template <Side kSide, int kColumns, class Bounder = RangeMachine<1>>
-JAXFLASH_DEVICE bool is_uniform(const Score& score, ModIndices<> corner) {
-  constexpr bool kOwnsQueries = kSide == Side::kQueries;
-  Bounder machine{score.mod, ranges_of(corner, kOwnsQueries ? kWarpRows : kColumns,
-                                       kOwnsQueries ? kColumns : kWarpRows)};
-  run_score_program(machine);
-  return __all_sync(kAllLanes, machine.is_uniform);
-}
-
-// Runs a score function on one pair. The compiler keeps what the others share, such as its loads.
-template <Side kSide, int kColumns, class Real = float>
-JAXFLASH_DEVICE Real warm_up_score_mod(const Attention& attention, const TileCoord& coord) {
-  const ModIndices<> corner = corner_of<kSide>(attention.mask, coord);
-  Real x = score_mod<Real>(attention.score, corner, 0);
-  asm volatile("" : "+f"(x)::"memory");
-  return x;
-}
-
 // Likewise with `update(value, other, indices, run)`, for a score function. A table of clipped
 // distances has one index in most tiles, which then need none of the arithmetic that leads to it.
 template <Side kSide, class Bounder = RangeMachine<1>, int kColumns, class Update>
@@ -116,8 +90,15 @@ JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& c
     };
   };
   if constexpr (JAXFLASH_UNIFORM_COST > 0) {
-    const ModIndices<> corner = corner_of<kSide>(attention.mask, coord);
-    if (is_uniform<kSide, kColumns, Bounder>(attention.score, corner))
+    constexpr bool kOwnsQueries = kSide == Side::kQueries;
+    const ModIndices<> corner{
+        coord.b, coord.head,
+        attention.mask.position(coord.b, kOwnsQueries ? coord.row : coord.column),
+        kOwnsQueries ? coord.column : coord.row};
+    Bounder machine{attention.score.mod, ranges_of(corner, kOwnsQueries ? kWarpRows : kColumns,
+                                                   kOwnsQueries ? kColumns : kWarpRows)};
+    run_score_program(machine);
+    if (__all_sync(kAllLanes, machine.is_uniform))
       return update_each<JAXFLASH_UNIFORM_COST>(values, others, with(UniformTile{corner}));
   }
   update_each<JAXFLASH_SCORE_COST>(values, others, with(AnyTile{}));

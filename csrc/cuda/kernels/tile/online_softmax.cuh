@@ -98,11 +98,9 @@ class OnlineSoftmax {
     weights.assign(exact);
     if (!__all_sync(kAllLanes, sums.all[0] <= limits_[0] && sums.all[1] <= limits_[1]))
       return false;
-    add_rounded(weights, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums_.all[half] += sums.all[half];
-      if (kRounds) sums_.rounded[half] += sums.rounded[half];
       if (kDrops) sums_.dropped[half] += sums.dropped[half];
     }
     return true;
@@ -155,12 +153,8 @@ class OnlineSoftmax {
     };
     weigh<0, kColumns / 4>(exponents, offsets, keeps, exact, sums);
     weights.assign(exact);
-    add_rounded(weights, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (kRounds) {
-        sums_.rounded[half] = __fmul_rn(sums_.rounded[half], corrections[half]) + sums.rounded[half];
-      }
       sums_.all[half] = __fmul_rn(sums_.all[half], corrections[half]) + sums.all[half];
       if (kDrops) {
         sums_.dropped[half] =
@@ -193,9 +187,6 @@ class OnlineSoftmax {
   // What a sum under the rounded weights must be multiplied by, to stand for one under the exact
   // weights. `rounded_sum` is that of a whole row's, as `try_weights` and `make_weights` gave them.
   JAXFLASH_DEVICE float unrounding(int half, float rounded_sum) const {
-#ifdef X_LANES
-    rounded_sum = quad_sum(kRounds ? sums_.rounded[half] : sums_.all[half]);
-#endif
     const float total = rounded_sum + (kDrops ? quad_sum(sums_.dropped[half]) : 0.0f);
     const float exact = sum(half);
     return total == 0 ? 0.0f : __fdividef(exact, total);
@@ -205,23 +196,7 @@ class OnlineSoftmax {
   struct Sums {  // of this lane's share
     float all[2] = {0, 0};
     float dropped[2] = {0, 0};
-    float rounded[2] = {0, 0};
   };
-#if X_LANES == 1
-  static constexpr bool kRounds = true;
-#else
-  static constexpr bool kRounds = false;
-#endif
-
-  template <int kColumns>
-  JAXFLASH_DEVICE static void add_rounded(const PackedFragment<Element, kColumns>& weights, Sums& sums) {
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      const uint32_t w = weights.registers[i];
-      const float pair = __uint_as_float(w << 16) + __uint_as_float(w & 0xFFFF0000u);
-      sums.rounded[i % 2] = i < 2 ? pair : sums.rounded[i % 2] + pair;
-    }
-  }
 
   static constexpr bool kIsWide = std::is_same_v<Element, __nv_bfloat16>;  // in its range
   static constexpr float kUnsettled = -1;
