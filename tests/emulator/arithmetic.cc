@@ -61,8 +61,9 @@ Action convert_short(const Statement& s, const std::string& to, const std::strin
   if (to == "f32" && from.ends_with("f16") && !s.has("sat")) {
     return lanewise<uint16_t>(s, [=](uint16_t x) { return widen(x, is_bfloat); });
   }
-  if (!s.has("rn") || s.has("relu") || s.has("sat") || s.has("satfinite") != (to == "e4m3x2"))
-    return {};
+  const bool saturates = s.has("satfinite");
+  if (!s.has("rn") || s.has("relu") || s.has("sat")) return {};
+  if (to != "bf16x2" && saturates != (to == "e4m3x2")) return {};
   const auto to_bytes = [](float high, float low) {
     return narrow_e4m3(high) << 8 | narrow_e4m3(low);
   };
@@ -79,6 +80,12 @@ Action convert_short(const Statement& s, const std::string& to, const std::strin
   }
   if (from != "f32") return {};
   if (to == "e4m3x2") return lanewise<float, float>(s, to_bytes);
+  if (saturates) {
+    return lanewise<float, float>(s, [=](float high, float low) {
+      constexpr float kLargest = 0x1.FEp127f;
+      return to_halves(std::clamp(high, -kLargest, kLargest), std::clamp(low, -kLargest, kLargest));
+    });
+  }
   if (to.ends_with("f16x2")) return lanewise<float, float>(s, to_halves);
   if (to.ends_with("f16")) return lanewise<float>(s, [=](float x) { return narrow(x, is_bfloat); });
   return {};

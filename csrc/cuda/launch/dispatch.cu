@@ -18,6 +18,7 @@
 #include "cuda/launch/simt.h"
 #include "cuda/launch/sm80/family.h"
 #include "cuda/launch/sm90/family.h"
+#include "cuda/launch/sm90/float32.h"
 #include "cuda/launch/sm90/fp8.h"
 #include "cuda/launch/tangent.h"
 #include "host/architectures.h"
@@ -204,8 +205,12 @@ Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_unit
   }
   prepass.plan.mod_blocks = blocks;
   JAXFLASH_TRY(classify_blocks(attention, prepass.plan, queue));
-  const Kernels<Call> kernels =
-      uses_tensor_cores(attention) ? run_on_tensor_cores<Call> : on_fma_units;
+  Kernels<Call> kernels = uses_tensor_cores(attention) ? run_on_tensor_cores<Call> : on_fma_units;
+#ifdef JAXFLASH_HAS_SM90
+  if (is_on_hopper(attention, queue.device) && sm90::float32::takes(call)) {
+    kernels = sm90::float32::run;
+  }
+#endif
   return attention.mask.queries.segments ? run_isolated(call, prepass, kernels, queue)
                                          : kernels(call, prepass, queue);
 }

@@ -113,15 +113,21 @@ class Pipeline {
   uint64_t empty_[kStages];
 };
 
+inline constexpr int kFirstGroupBarrier = 4;  // after those of `PingPongBarrier`
+
+// Waits for every thread of a consumer warpgroup.
+JAXFLASH_DEVICE void synchronize_group(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(kFirstGroupBarrier + group), "n"(kGroupThreads) : "memory");
+}
+
 // Whether `condition` holds in every thread of a consumer warpgroup.
 JAXFLASH_DEVICE bool group_agrees(int group, bool condition) {
-  constexpr int kFirstBarrier = 4;  // after those of `PingPongBarrier`
   uint32_t all;
   asm volatile(
       "{ .reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.and.pred q, %2, %3, p; selp.u32 %0, 1, 0, "
       "q; }"
       : "=r"(all)
-      : "r"(uint32_t{condition}), "r"(kFirstBarrier + group), "n"(kGroupThreads));
+      : "r"(uint32_t{condition}), "r"(kFirstGroupBarrier + group), "n"(kGroupThreads));
   return __all_sync(kAllLanes, all);  // which tells the compiler that the lanes agree
 }
 
