@@ -207,7 +207,7 @@ Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_unit
   JAXFLASH_TRY(classify_blocks(attention, prepass.plan, queue));
   Kernels<Call> kernels = uses_tensor_cores(attention) ? run_on_tensor_cores<Call> : on_fma_units;
 #ifdef JAXFLASH_HAS_SM90
-  if (is_on_hopper(attention, queue.device) && sm90::float32::takes(call)) {
+  if (is_on_hopper(attention, queue.device) && sm90::float32::takes(attention)) {
     kernels = sm90::float32::run;
   }
 #endif

@@ -132,7 +132,7 @@ JAXFLASH_DEVICE bool group_agrees(int group, bool condition) {
 }
 
 // Makes warpgroups start their products in turn, so that one's softmax falls under another's
-// products. It protects no data.
+// products. A turn may also guard a buffer that they share.
 template <int kGroups>
 class PingPongBarrier {
  public:

@@ -5,10 +5,9 @@
 
 namespace jaxflash::cuda::sm90::float32 {
 
-// Whether the kernels take this call. Both passes of one that Python makes get the same answer,
-// since a backward pass must find the forward pass's logits bit for bit.
-bool takes(const ForwardCall& call);
-bool takes(const BackwardCall& call);
+// Whether the kernels take this call. It sees only what both passes share, since the backward pass
+// must find the forward pass's logits bit for bit.
+bool takes(const Attention& attention);
 
 // These need B, T, S and N above zero.
 Status run(const ForwardCall& call, const Prepass& prepass, const Queue& queue);

@@ -1,5 +1,6 @@
-// The backward pass in float32: one launch owns keys, and another queries. core/call.h has the
-// formulas. Everything about a hidden pair may be NaN, so its zeros are selected.
+// The backward pass in float32: one launch owns keys, and another queries, unless the first adds up
+// their gradient too. core/call.h has the formulas. Everything about a hidden pair may be NaN, so
+// its zeros are selected.
 #pragma once
 
 #include "core/softmax.h"
@@ -41,6 +42,11 @@ template <Side kSide, int kWidth, bool kGeneral>
 struct Backward : Block<kSide, kWidth, kWidth == 64 ? 2 : 1, kGeneral> {
   using Call = BackwardCall;
 
+  JAXFLASH_DEVICE static float scale_of(const Parameters<Call>& parameters, int b) {
+    const Scalars& scalars = parameters.scalars;
+    return kGeneral ? scalars.scale_of(parameters.call.attention.score, b) : scalars.scale;
+  }
+
   // Padding gets zeros.
   JAXFLASH_DEVICE static void write_gradient(const Attention& attention, const TileCoord& coord,
                                              const Fragment<kWidth>& sums, float factor,
@@ -52,15 +58,20 @@ struct Backward : Block<kSide, kWidth, kWidth == 64 ? 2 : 1, kGeneral> {
 };
 
 // A step has two halves of two products, and warpgroups take the arithmetic between those in turn.
-template <int kWidth, bool kGeneral>
+// With `kIsFused` they take turns at the query's gradient instead, whose buffer they share.
+template <int kWidth, bool kGeneral, bool kIsFused>
 struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
   using Base = Backward<Side::kKeys, kWidth, kGeneral>;
   using Own = OwnTokens<Side::kKeys, kWidth, 0>;
   static constexpr int kHelpers = 1;
 
-  struct Shared {
-    Columns<kWidth> columns;
+  struct Unfused {};
+  struct Fused {
+    SharedTile<kGroupRows, Base::kColumns> score_gradients[kRanks];
+  };
+  struct Shared : std::conditional_t<kIsFused, Fused, Unfused> {
     typename Own::Storage own[kOperands][Base::kGroups];
+    Columns<kWidth, kIsFused> columns;
     typename Base::Steps steps;
     Statistics statistics[Columns<kWidth>::kStages][Base::kColumns / 2];
   };
@@ -114,7 +125,7 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       finish_products<0>(scores);
       rules.make_logits(scores, slopes);
 
-      turn.wait();
+      if (!kIsFused) turn.wait();
       pin(scores);
       scores.each([&](float& x, int, int slot) { x = of_slot(slot).probability(slot % 2, x); });
       rules.hide(scores, 0.0f);
@@ -122,7 +133,7 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       rules.apply_slopes(scores, slopes);
       rules.drop(kept);
       auto weights = split_now(kept);
-      turn.arrive();
+      if (!kIsFused) turn.arrive();
 
       const auto& cotangents = shared.columns.wait(kValues, step);
       add_weighted_sum(value_gradient, {1, 1}, weights, cotangents);
@@ -131,7 +142,7 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       finish_products<0>(gradients);
       shared.columns.release(kValues, step);
 
-      turn.wait();
+      if (!kIsFused) turn.wait();
       pin(gradients);
       rules.drop_and_scale(gradients);
       gradients.each([&](float& x, int half, int slot) {
@@ -139,21 +150,51 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       });
       rules.hide(gradients, 0.0f);
       auto pieces = split_now(gradients);
-      turn.arrive();
+      if constexpr (kIsFused) {
+        add_to_queries(parameters, shared, turn, warp, step, pieces, keys);
+      } else {
+        turn.arrive();
+      }
 
       add_weighted_sum(key_gradient, {1, 1}, pieces, queries);
       shared.columns.release(kHeads, step);
     }
     const TileCoord coord = shared.steps.coord_of(step - 1, warp);
     const int head = coord.head / parameters.schedule.query_heads;
-    Base::write_gradient(attention, coord, key_gradient, parameters.scalars.scale,
+    Base::write_gradient(attention, coord, key_gradient, Base::scale_of(parameters, coord.b),
                          call.key_gradient, head);
     Base::write_gradient(attention, coord, value_gradient, parameters.scalars.keep_factor,
                          call.value_gradient, head);
   }
+
+ private:
+  // Adds the share of this warpgroup's keys. Only a factor in shared memory can be transposed.
+  JAXFLASH_DEVICE static void add_to_queries(const Parameters<BackwardCall>& parameters,
+                                             Shared& shared,
+                                             const PingPongBarrier<Base::kGroups>& turn, int warp,
+                                             unsigned step,
+                                             const FragmentPieces<Base::kColumns>& pieces,
+                                             const Own& keys) {
+    const int first_row = warp % kGroupWarps * kWarpRows;
+    turn.wait();
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank) {
+      shared.score_gradients[rank].store(pieces.ranks[rank], first_row);
+    }
+    fence_proxy();
+    synchronize_group(warp / kGroupWarps);
+    Fragment<kWidth> sums;
+    keys.start_transposed_sum(sums, shared.score_gradients);
+    const TileCoord coord = shared.steps.coord_of(step);
+    const int length = parameters.call.attention.mask.queries.length(coord.b);
+    finish_products<0>(sums);
+    turn.arrive();
+    add_rows(sums, Base::scale_of(parameters, coord.b), parameters.call.query_gradient, coord.b,
+             coord.head, coord.column + first_row, length);
+  }
 };
 
-// Gives the query's gradient and the bias's, whichever the call has.
+// Gives the query's gradient, the bias's and the scale's, whichever the call has.
 template <int kWidth, bool kGeneral>
 struct BackwardByQueries : Backward<Side::kQueries, kWidth, kGeneral> {
   using Base = Backward<Side::kQueries, kWidth, kGeneral>;
@@ -220,10 +261,32 @@ struct BackwardByQueries : Backward<Side::kQueries, kWidth, kGeneral> {
       add_weighted_sum(query_gradient, {1, 1}, pieces, keys);
       shared.columns.release(kHeads, step);
     }
-    if (!call.query_gradient.data) return;
     const TileCoord coord = shared.steps.coord_of(step - 1, warp);
-    Base::write_gradient(attention, coord, query_gradient, parameters.scalars.scale,
+    if (call.scale_gradient) write_scale_gradient(call, coord, query_gradient);
+    if (!call.query_gradient.data) return;
+    Base::write_gradient(attention, coord, query_gradient, Base::scale_of(parameters, coord.b),
                          call.query_gradient, coord.head);
+  }
+
+ private:
+  // `sums` are the query's gradient but for the scale.
+  JAXFLASH_DEVICE static void write_scale_gradient(const BackwardCall& call, const TileCoord& coord,
+                                                   const Fragment<kWidth>& sums) {
+    const Attention& attention = call.attention;
+    float shares[2] = {};
+    Base::read_own(attention, attention.query, coord).each([&](float x, int half, int slot) {
+      // A query that sees nothing may hold anything.
+      if (sums(half, slot) != 0) shares[half] = fmaf(x, sums(half, slot), shares[half]);
+    });
+    const int length = attention.mask.queries.length(coord.b);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float share = quad_sum(shares[half]);
+      const int query = coord.row + row_in_warp(half);
+      if (query >= attention.shape.queries || lane_column() != 0) continue;
+      const int64_t offset = attention.shape.row_offset(coord.b, coord.head, query);
+      static_cast<float*>(call.scale_gradient)[offset] = query < length ? share : 0;
+    }
   }
 };
 

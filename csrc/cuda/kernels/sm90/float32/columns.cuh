@@ -13,8 +13,9 @@ enum Operand : int {
   kOperands
 };
 
-// Lives in shared memory. Each pipeline has one use a step.
-template <int kWidth>
+// Lives in shared memory. Each pipeline has one use a step. With `kIsLean`, both stages of `kValues`
+// are one buffer.
+template <int kWidth, bool kIsLean = false>
 class Columns {
  public:
   static constexpr int kStages = 2;
@@ -60,7 +61,8 @@ class Columns {
       vectors[i] = *reinterpret_cast<const float4*>(whole_[operand].panels[panel] + offset(i));
     }
     pipelines_[operand].producer_acquire(step);
-    Pieces& pieces = pieces_[operand][step % kStages];
+    if (is_single(operand)) pipelines_[operand].producer_acquire(step + 1);
+    Pieces& pieces = pieces_of(operand, step);
 #pragma unroll
     for (int i = 0; i < kVectors; i += 2) {
       uint32_t words[4][kRanks];
@@ -92,15 +94,21 @@ class Columns {
   JAXFLASH_DEVICE const Pieces& wait(Operand operand, unsigned step) {
     pipelines_[operand].consumer_wait(step);
     __syncwarp();
-    return pieces_[operand][step % kStages];
+    return pieces_of(operand, step);
   }
   JAXFLASH_DEVICE void release(Operand operand, unsigned step) {
     pipelines_[operand].consumer_release(step);
   }
 
  private:
+  JAXFLASH_DEVICE static bool is_single(int operand) { return kIsLean && operand == kValues; }
+
+  JAXFLASH_DEVICE Pieces& pieces_of(int operand, unsigned step) {
+    return pieces_[operand * kStages + (is_single(operand) ? 0 : step % kStages)];
+  }
+
   WholeTile whole_[kOperands];
-  Pieces pieces_[kOperands][kStages];
+  Pieces pieces_[kOperands * kStages - kIsLean];
   Pipeline<1> whole_pipelines_[kOperands];
   Pipeline<kStages> pipelines_[kOperands];
 };

@@ -60,6 +60,25 @@ class OwnTokens {
     wgmma_commit();
   }
 
+  // Starts `result = weights^T @ tokens`.
+  JAXFLASH_DEVICE void start_transposed_sum(
+      Fragment<kWidth>& result, const SharedTile<kGroupRows, kGroupRows> (&weights)[kRanks]) const
+    requires(kHeld == 0)
+  {
+    bool accumulate = false;
+    wgmma_fence();
+    each_term([&]<int kOfWeight, int kOwn>() {
+#pragma unroll
+      for (int i = 0; i < kGroupRows; i += kProductDepth) {
+        Wgmma<Piece, kWidth, kAlongRows>::from_shared(result.registers, accumulate,
+                                                      weights[kOfWeight].along_rows(0, i),
+                                                      storage_[kOwn].along_rows(0, i));
+        accumulate = true;
+      }
+    });
+    wgmma_commit();
+  }
+
  private:
   Storage& storage_;
   PackedFragment<Piece, kWidth> held_[larger(kHeld, 1)];

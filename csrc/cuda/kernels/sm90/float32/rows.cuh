@@ -49,6 +49,26 @@ JAXFLASH_DEVICE void write_rows(const Fragment<kWidth>& rows, const float (&fact
   }
 }
 
+// Adds the rows before `length`, times `factor`, atomically.
+template <int kWidth>
+JAXFLASH_DEVICE void add_rows(const Fragment<kWidth>& rows, float factor, const TokenArray& array,
+                              int b, int head, int first_row, int length) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + row_in_warp(half);
+    const int width = row < length ? array.width - lane_column() : 0;
+    float* const target = array.at<float>(b, row, head) + lane_column();
+#pragma unroll
+    for (int slot = 0; slot < Fragment<kWidth>::kSlots; slot += 2) {
+      if (slot_column(slot) < width) {
+        atomicAdd(reinterpret_cast<float2*>(target + slot_column(slot)),
+                  float2{rows(half, slot) * factor, rows(half, slot + 1) * factor});
+      }
+    }
+  }
+  __syncwarp();
+}
+
 // Has one warp bring `count` rows into L2, ahead of the warps that will read them.
 JAXFLASH_DEVICE void prefetch_rows(const TokenArray& array, int b, int head, int first_row,
                                    int count) {
