@@ -109,6 +109,12 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
     Fragment<kWidth> key_gradient, value_gradient;
     clear(key_gradient);
     clear(value_gradient);
+    const auto begin_arithmetic = [&] {
+      if (!kIsFused) turn.wait();
+    };
+    const auto end_arithmetic = [&] {
+      if (!kIsFused) turn.arrive();
+    };
 
     for (bool last = false; !last; ++step) {
       typename Base::Scores scores, slopes;
@@ -125,7 +131,7 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       finish_products<0>(scores);
       rules.make_logits(scores, slopes);
 
-      if (!kIsFused) turn.wait();
+      begin_arithmetic();
       pin(scores);
       scores.each([&](float& x, int, int slot) { x = of_slot(slot).probability(slot % 2, x); });
       rules.hide(scores, 0.0f);
@@ -133,16 +139,15 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       rules.apply_slopes(scores, slopes);
       rules.drop(kept);
       auto weights = split_now(kept);
-      if (!kIsFused) turn.arrive();
 
       const auto& cotangents = shared.columns.wait(kValues, step);
-      add_weighted_sum(value_gradient, {1, 1}, weights, cotangents);
+      add_weighted_sum(value_gradient, {1, 1}, weights, cotangents, end_arithmetic);
       typename Base::Scores gradients;
       values.start_dot_products(gradients, cotangents);
       finish_products<0>(gradients);
       shared.columns.release(kValues, step);
 
-      if (!kIsFused) turn.wait();
+      begin_arithmetic();
       pin(gradients);
       rules.drop_and_scale(gradients);
       gradients.each([&](float& x, int half, int slot) {
@@ -150,13 +155,9 @@ struct BackwardByKeys : Backward<Side::kKeys, kWidth, kGeneral> {
       });
       rules.hide(gradients, 0.0f);
       auto pieces = split_now(gradients);
-      if constexpr (kIsFused) {
-        add_to_queries(parameters, shared, turn, warp, step, pieces, keys);
-      } else {
-        turn.arrive();
-      }
+      if constexpr (kIsFused) add_to_queries(parameters, shared, turn, warp, step, pieces, keys);
 
-      add_weighted_sum(key_gradient, {1, 1}, pieces, queries);
+      add_weighted_sum(key_gradient, {1, 1}, pieces, queries, end_arithmetic);
       shared.columns.release(kHeads, step);
     }
     const TileCoord coord = shared.steps.coord_of(step - 1, warp);
@@ -256,9 +257,7 @@ struct BackwardByQueries : Backward<Side::kQueries, kWidth, kGeneral> {
       rules.apply_slopes(gradients, slopes);
       rules.hide(gradients, 0.0f);
       auto pieces = split_now(gradients);
-      turn.arrive();
-
-      add_weighted_sum(query_gradient, {1, 1}, pieces, keys);
+      add_weighted_sum(query_gradient, {1, 1}, pieces, keys, [&] { turn.arrive(); });
       shared.columns.release(kHeads, step);
     }
     const TileCoord coord = shared.steps.coord_of(step - 1, warp);

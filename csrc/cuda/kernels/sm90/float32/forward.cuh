@@ -82,9 +82,8 @@ struct Forward : Block<Side::kQueries, kWidth, 2, kGeneral> {
       softmax.advance(scores, rescales);
       rules.drop(scores);
       auto weights = split_now(scores);
-      turn.arrive();
-
-      add_weighted_sum(output, rescales, weights, shared.columns.wait(kValues, step));
+      add_weighted_sum(output, rescales, weights, shared.columns.wait(kValues, step),
+                       [&] { turn.arrive(); });
       shared.columns.release(kValues, step);
     }
     finish(parameters, shared.steps.coord_of(step - 1, warp), softmax, output);

@@ -1,6 +1,7 @@
 // A warpgroup's float32 products, each made of six in bfloat16.
 #pragma once
 
+#include "cuda/kernels/sm90/float32/factor.cuh"
 #include "cuda/kernels/sm90/float32/pieces.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
 
@@ -39,6 +40,8 @@ class OwnTokens {
   JAXFLASH_DEVICE void start_dot_products(
       Fragment<kColumns>& result, const SharedTile<kColumns, kWidth> (&columns)[kRanks]) const {
     using Product = Wgmma<Piece, kColumns>;
+    const Factor own(storage_);
+    const Factor other(columns);
     bool accumulate = false;
     wgmma_fence();
     each_term([&]<int kOfQuery, int kOfKey>() {
@@ -46,13 +49,13 @@ class OwnTokens {
       constexpr int kOther = kSide == Side::kQueries ? kOfKey : kOfQuery;
 #pragma unroll
       for (int i = 0; i < kWidth; i += kProductDepth) {
-        const uint64_t right = columns[kOther].along_width(0, i);
+        const uint64_t right = other.along_width(kOther, i);
         if constexpr (kOwn < kHeld) {
           Product::from_registers(result.registers, accumulate, held_[kOwn].registers + i / 4,
                                   right);
         } else {
           Product::from_shared(result.registers, accumulate,
-                               storage_[kOwn - kHeld].along_width(0, i), right);
+                               own.along_width(kOwn - kHeld, i), right);
         }
         accumulate = true;
       }
@@ -65,14 +68,16 @@ class OwnTokens {
       Fragment<kWidth>& result, const SharedTile<kGroupRows, kGroupRows> (&weights)[kRanks]) const
     requires(kHeld == 0)
   {
+    const Factor left(weights);
+    const Factor right(storage_);
     bool accumulate = false;
     wgmma_fence();
     each_term([&]<int kOfWeight, int kOwn>() {
 #pragma unroll
       for (int i = 0; i < kGroupRows; i += kProductDepth) {
         Wgmma<Piece, kWidth, kAlongRows>::from_shared(result.registers, accumulate,
-                                                      weights[kOfWeight].along_rows(0, i),
-                                                      storage_[kOwn].along_rows(0, i));
+                                                      left.along_rows(kOfWeight, 0, i),
+                                                      right.along_rows(kOwn, 0, i));
         accumulate = true;
       }
     });
@@ -86,23 +91,29 @@ class OwnTokens {
 
 // `totals = totals * kept + weights @ columns`, with a factor for each half. The tensor cores would
 // truncate the totals at every step, so they start from zero, a panel at a time.
-template <int kWidth, int kColumns>
+//
+// It calls `on_start()` once the weights are ready. Any earlier, ptxas would move a barrier ahead of
+// their arithmetic.
+template <int kWidth, int kColumns, class OnStart>
 JAXFLASH_DEVICE void add_weighted_sum(Fragment<kWidth>& totals, const float (&kept)[2],
                                       FragmentPieces<kColumns>& weights,
-                                      const SharedTile<kColumns, kWidth> (&columns)[kRanks]) {
+                                      const SharedTile<kColumns, kWidth> (&columns)[kRanks],
+                                      OnStart on_start) {
   using Tile = SharedTile<kColumns, kWidth>;
   using Sums = Fragment<Tile::kPanelWidth>;
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    const Factor right(columns);
     Sums sums;
     bool accumulate = false;
     wgmma_fence();
+    if (panel == 0) on_start();
     each_term([&]<int kOfWeight, int kOfColumn>() {
 #pragma unroll
       for (int i = 0; i < kColumns; i += kProductDepth) {
         Wgmma<Piece, Tile::kPanelWidth, kAlongRows>::from_registers(
             sums.registers, accumulate, weights.ranks[kOfWeight].registers + i / 4,
-            columns[kOfColumn].along_rows(panel, i));
+            right.along_rows(kOfColumn, panel, i));
         accumulate = true;
       }
     });
@@ -111,6 +122,7 @@ JAXFLASH_DEVICE void add_weighted_sum(Fragment<kWidth>& totals, const float (&ke
     sums.each([&](float sum, int half, int slot) {
       float& total = totals(half, panel * Sums::kSlots + slot);
       total = fmaf(total, kept[half], sum);
+      pin_register(total);  // Or the sums would hold their registers through the next product.
     });
   }
 }

@@ -53,18 +53,24 @@ JAXFLASH_DEVICE void write_rows(const Fragment<kWidth>& rows, const float (&fact
 template <int kWidth>
 JAXFLASH_DEVICE void add_rows(const Fragment<kWidth>& rows, float factor, const TokenArray& array,
                               int b, int head, int first_row, int length) {
+  const auto add = [&](auto is_inside) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = first_row + row_in_warp(half);
-    const int width = row < length ? array.width - lane_column() : 0;
-    float* const target = array.at<float>(b, row, head) + lane_column();
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + row_in_warp(half);
+      float* const target = array.at<float>(b, row, head) + lane_column();
 #pragma unroll
-    for (int slot = 0; slot < Fragment<kWidth>::kSlots; slot += 2) {
-      if (slot_column(slot) < width) {
+      for (int slot = 0; slot < Fragment<kWidth>::kSlots; slot += 2) {
+        if (!is_inside(row, lane_column() + slot_column(slot))) continue;
         atomicAdd(reinterpret_cast<float2*>(target + slot_column(slot)),
                   float2{rows(half, slot) * factor, rows(half, slot + 1) * factor});
       }
     }
+  };
+  // An addition that may not happen gets a branch of its own.
+  if (first_row + kWarpRows <= length && array.width == kWidth) {
+    add([](int, int) { return true; });
+  } else {
+    add([&](int row, int column) { return row < length && column < array.width; });
   }
   __syncwarp();
 }
