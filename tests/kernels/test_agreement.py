@@ -220,6 +220,28 @@ def test_many_queries_that_see_few_keys_get_the_short_kernel(backend, sizes, opt
 
 @dry_run
 @pytest.mark.emulate
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize(
+    ("sizes", "options", "passes"),
+    [
+        ({}, {}, "Forward BackwardByKeys"),
+        (dict(queries=1, keys=2048), {}, "Forward BackwardByKeys"),
+        ({}, FP8_OPTIONS["segments"], "Forward Forward BackwardByKeys BackwardByKeys"),
+        ({}, REPEATS, "Forward BackwardByKeys BackwardByQueries"),
+        ({}, FP8_OPTIONS["traced_scale"], "Forward BackwardByKeys BackwardByQueries"),
+        (dict(value_size=128), {}, "Forward BackwardByKeys BackwardByQueries"),
+        (dict(value_size=132), {}, ""),
+        (dict(size=62), {}, ""),
+    ],
+)
+def test_both_float32_passes_use_the_same_units(backend, sizes, options, passes):
+    names = [n for n, _ in check_workspace(training(backend, **options), *zeros(F32, **sizes))]
+    assert re.findall(r"float32\d+pass_kernel\w+?\d([A-Za-z]+)ILi", " ".join(names)) == passes.split()
+    assert sum("simt" in name for name in names) == (0 if passes else 2)
+
+
+@dry_run
+@pytest.mark.emulate
 @on_tensor_cores
 @pytest.mark.parametrize("length", [200, 2**15])
 def test_the_workspace_holds_a_mask_functions_blocks(backend, length, monkeypatch):

@@ -42,7 +42,10 @@ on_tensor_cores = pytest.mark.backends("sm90", "sm80")
 # Only the tensor cores' kernels have two backward passes.
 on_each_backward_pass = pytest.mark.parametrize(
     ("backend", "dtype", "is_deterministic"),
-    [*((*kernel, True) for kernel in KERNELS), ("sm90", BF16, False), ("sm80", BF16, False)],
+    [
+        *((*kernel, True) for kernel in KERNELS),
+        *((*kernel, False) for kernel in [("sm90", BF16), ("sm90", F32), ("sm80", BF16)]),
+    ],
     ids=str,
 )
 
@@ -171,7 +174,7 @@ def test_documents_at_each_width(backend, is_deterministic, sizes, dtype, layout
 
 
 @pytest.mark.sanitize
-@on([("sm90", BF16), ("sm80", BF16), ("sm80", F32)])
+@on([("sm90", BF16), ("sm90", F32), ("sm80", BF16), ("sm80", F32)])
 @pytest.mark.parametrize(
     ("size", "layout", "is_padding", "is_deterministic"),
     [(64, "short", False, False), (128, "scattered", False, True), (256, "short", True, False)],

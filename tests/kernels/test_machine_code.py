@@ -126,6 +126,7 @@ def test_hopper_products_overlap_and_keep_their_registers(on_hopper):
     kernels = {name: code for name, code in on_hopper.items() if machine_code.has_products(code)}
     assert any("forward" in name for name in kernels)
     assert any("backward" in name for name in kernels)
+    assert any("float32" in name for name in kernels)
     assert any(i.opcode.startswith("QGMMA") for code in kernels.values() for i in code)
     assert [name for name, code in kernels.items() if machine_code.is_serialised(code)] == []
     hazards = {name: machine_code.hazards(code) for name, code in kernels.items()}

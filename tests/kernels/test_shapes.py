@@ -88,8 +88,7 @@ def test_grouped_heads(backend, dtype, heads, key_heads):
     [
         ("cpu", F32),
         ("cpu", BF16),
-        ("sm90", BF16),
-        ("sm90", F16),
+        *(("sm90", dtype) for dtype in (BF16, F16, F32)),
         *(("sm80", dtype) for dtype in (BF16, F16, F32, F64)),
     ]
 )

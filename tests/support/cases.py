@@ -22,10 +22,10 @@ TOKENS = ("query", "key", "value")
 DIFFERENTIABLE = (*TOKENS, "bias", "scale", "sinks", "alibi_slopes")
 DROPOUT_KEY = np.array([0, 7], np.uint32)  # in the legacy form, which needs no device
 
-# The 16-bit types have Hopper's kernels and the portable ones. The wider types have one set, which
-# either name gives; "sm80" runs on every GPU.
+# The 16-bit types and float32 have Hopper's kernels and the portable ones. float64 has one set,
+# which either name gives; "sm80" runs on every GPU.
 ON_GPU = ("sm90", "sm80")
-NATIVE_KERNELS = (("cpu", F32), ("sm90", BF16), ("sm80", BF16), ("sm80", F32))
+NATIVE_KERNELS = (("cpu", F32), ("sm90", BF16), ("sm90", F32), ("sm80", BF16), ("sm80", F32))
 KERNELS = (*NATIVE_KERNELS, ("xla", F32))
 
 
@@ -36,7 +36,7 @@ def on(pairs):
 on_native_kernels = on(NATIVE_KERNELS)
 on_each_kernel = on(KERNELS)
 on_each_dtype = on(
-    [("sm90", BF16), ("sm90", F16), *itertools.product(("cpu", "sm80", "xla"), DTYPES)]
+    [*itertools.product(["sm90"], DTYPES[:3]), *itertools.product(("cpu", "sm80", "xla"), DTYPES)]
 )
 # For what has no `implementation`.
 on_each_device = pytest.mark.parametrize(

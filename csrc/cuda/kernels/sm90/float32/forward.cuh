@@ -8,6 +8,15 @@
 
 namespace jaxflash::cuda::sm90::float32 {
 
+// A row's total is at least 1, so it needs none of a full division's call for rare cases.
+struct FinishingMath : PreciseMath {
+  JAXFLASH_DEVICE static float divide(float x, float y) {
+    const float inverse = FastMath::divide(1, y);
+    const float guess = x * inverse;
+    return fmaf(fmaf(-guess, y, x), inverse, guess);
+  }
+};
+
 // Of a thread's two rows.
 struct RunningSoftmax {
   float maxima[2] = {-INFINITY, -INFINITY};
@@ -100,7 +109,7 @@ struct Forward : Block<Side::kQueries, kWidth, 2, kGeneral> {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const FinishedRow<float> finished = finish_row(softmax.maxima[half], sums[half], sink);
+      const FinishedRow<float> finished = finish_row<float, FinishingMath>(softmax.maxima[half], sums[half], sink);
       factors[half] = finished.output_factor * parameters.scalars.keep_factor;
       const int query = coord.row + row_in_warp(half);
       if (query >= shape.queries || lane_column() != 0) continue;
