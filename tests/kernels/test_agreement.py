@@ -236,7 +236,9 @@ def test_many_queries_that_see_few_keys_get_the_short_kernel(backend, sizes, opt
 )
 def test_both_float32_passes_use_the_same_units(backend, sizes, options, passes):
     names = [n for n, _ in check_workspace(training(backend, **options), *zeros(F32, **sizes))]
-    assert re.findall(r"float32\d+pass_kernel\w+?\d([A-Za-z]+)ILi", " ".join(names)) == passes.split()
+    assert (
+        re.findall(r"float32\d+pass_kernel\w+?\d([A-Za-z]+)ILi", " ".join(names)) == passes.split()
+    )
     assert sum("simt" in name for name in names) == (0 if passes else 2)
 
 

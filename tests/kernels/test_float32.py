@@ -99,6 +99,6 @@ def test_errors_are_within_twice_the_fma_kernels(backend, size, is_split, kind, 
     for name in ("output", *TOKENS):
         ours, theirs = (relative_errors(x[name], expected[name])[0] for x in results)
         assert ours <= 2 * theirs, f"{name} {ours:.2e}, on the FMA units {theirs:.2e}"
-    # A logit's terms of one sign lose up to a unit in the last place for each 16 of them.
+    # Truncation lowers a row's logits alike. That cancels in the softmax, but not in its logarithm.
     ours, theirs = (relative_errors(x["lse"], expected["lse"])[0] for x in results)
     assert ours <= max(2 * theirs, np.finfo(F32).eps)

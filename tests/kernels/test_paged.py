@@ -10,18 +10,23 @@ import pytest
 
 from tests.support.cases import (
     BF16,
+    EACH_DTYPE,
     F16,
     F32,
     F64,
+    KERNELS,
+    NATIVE_KERNELS,
     int32,
     on,
-    on_each_dtype,
-    on_each_kernel,
-    on_native_kernels,
 )
 from tests.support.options import traced
 from tests.support.paging import check, problem, run
 
+# Every GPU has the same kernels for a float32 cache.
+on_each_dtype, on_each_kernel, on_native_kernels = (
+    on([pair for pair in pairs if pair != ("sm90", F32)])
+    for pairs in (EACH_DTYPE, KERNELS, NATIVE_KERNELS)
+)
 on_tensor_cores = pytest.mark.backends("sm90", "sm80")
 on_each_fast_kernel = on([("cpu", F32), ("sm90", BF16), ("sm80", BF16), ("xla", F32)])
 each_cache = pytest.mark.parametrize("is_fp8", [False, True], ids=["same", "fp8"])

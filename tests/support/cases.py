@@ -27,6 +27,10 @@ DROPOUT_KEY = np.array([0, 7], np.uint32)  # in the legacy form, which needs no 
 ON_GPU = ("sm90", "sm80")
 NATIVE_KERNELS = (("cpu", F32), ("sm90", BF16), ("sm90", F32), ("sm80", BF16), ("sm80", F32))
 KERNELS = (*NATIVE_KERNELS, ("xla", F32))
+EACH_DTYPE = (
+    *(("sm90", dtype) for dtype in (BF16, F16, F32)),
+    *itertools.product(("cpu", "sm80", "xla"), DTYPES),
+)
 
 
 def on(pairs):
@@ -35,9 +39,7 @@ def on(pairs):
 
 on_native_kernels = on(NATIVE_KERNELS)
 on_each_kernel = on(KERNELS)
-on_each_dtype = on(
-    [*itertools.product(["sm90"], DTYPES[:3]), *itertools.product(("cpu", "sm80", "xla"), DTYPES)]
-)
+on_each_dtype = on(EACH_DTYPE)
 # For what has no `implementation`.
 on_each_device = pytest.mark.parametrize(
     "where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -47,7 +47,8 @@ template <template <int, bool> class Pass>
 auto launcher_of(const Attention& attention) {
   const bool is_general = options_of(attention) != 0;
   if (is_narrow(attention.shape)) {
-    return is_general ? launch_pass<Pass<kNarrowHead, true>> : launch_pass<Pass<kNarrowHead, false>>;
+    return is_general ? launch_pass<Pass<kNarrowHead, true>>
+                      : launch_pass<Pass<kNarrowHead, false>>;
   }
   return is_general ? launch_pass<Pass<kLargestHead, true>>
                     : launch_pass<Pass<kLargestHead, false>>;
@@ -85,9 +86,8 @@ Status run(const BackwardCall& call, const Prepass& prepass, const Queue& queue)
   if (call.key_gradient.data) {
     const auto by_keys = is_fused ? launch_pass<BackwardByKeys<kNarrowHead, false, true>>
                                   : launcher_of<BackwardByKeysAlone>(attention);
-    JAXFLASH_TRY(by_keys(
-        call, {attention.query, call.output_cotangent}, call.key_gradient.heads, prepass,
-        prepass.counters, queue.followed(needs_queries)));
+    JAXFLASH_TRY(by_keys(call, {attention.query, call.output_cotangent}, call.key_gradient.heads,
+                         prepass, prepass.counters, queue.followed(needs_queries)));
   }
   if (!needs_queries) return {};
   return launcher_of<BackwardByQueries>(attention)(call, {attention.key, attention.value},

@@ -13,8 +13,8 @@ enum Operand : int {
   kOperands
 };
 
-// Lives in shared memory. Each pipeline has one use a step. With `kIsLean`, both stages of `kValues`
-// are one buffer.
+// Lives in shared memory. Each pipeline has one use a step. With `kIsLean`, both stages of
+// `kValues` are one buffer.
 template <int kWidth, bool kIsLean = false>
 class Columns {
  public:

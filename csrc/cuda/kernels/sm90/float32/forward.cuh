@@ -109,7 +109,8 @@ struct Forward : Block<Side::kQueries, kWidth, 2, kGeneral> {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const FinishedRow<float> finished = finish_row<float, FinishingMath>(softmax.maxima[half], sums[half], sink);
+      const FinishedRow<float> finished =
+          finish_row<float, FinishingMath>(softmax.maxima[half], sums[half], sink);
       factors[half] = finished.output_factor * parameters.scalars.keep_factor;
       const int query = coord.row + row_in_warp(half);
       if (query >= shape.queries || lane_column() != 0) continue;

@@ -54,8 +54,8 @@ class OwnTokens {
           Product::from_registers(result.registers, accumulate, held_[kOwn].registers + i / 4,
                                   right);
         } else {
-          Product::from_shared(result.registers, accumulate,
-                               own.along_width(kOwn - kHeld, i), right);
+          Product::from_shared(result.registers, accumulate, own.along_width(kOwn - kHeld, i),
+                               right);
         }
         accumulate = true;
       }
@@ -92,8 +92,8 @@ class OwnTokens {
 // `totals = totals * kept + weights @ columns`, with a factor for each half. The tensor cores would
 // truncate the totals at every step, so they start from zero, a panel at a time.
 //
-// It calls `on_start()` once the weights are ready. Any earlier, ptxas would move a barrier ahead of
-// their arithmetic.
+// It calls `on_start()` once the weights are ready. Any earlier, ptxas would move a barrier ahead
+// of their arithmetic.
 template <int kWidth, int kColumns, class OnStart>
 JAXFLASH_DEVICE void add_weighted_sum(Fragment<kWidth>& totals, const float (&kept)[2],
                                       FragmentPieces<kColumns>& weights,
