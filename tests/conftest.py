@@ -23,7 +23,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxflash._native import cuda_driver, gpus
+from jaxflash._native import calls, cuda_driver, gpus
 from tests.support import emulation, thinning
 from tests.support.cases import ON_GPU
 
@@ -130,6 +130,8 @@ def device(request, monkeypatch):
             pytest.skip("needs a Hopper GPU")
     if request.node.get_closest_marker("small_tiles"):
         monkeypatch.setenv("_JAXFLASH_SMALL_TILES", "1")
+    if request.node.get_closest_marker("one_launch"):
+        monkeypatch.setattr(calls, "_keys_see", lambda *_: True)
     with jax.default_device(chosen):
         yield chosen
 

@@ -44,6 +44,9 @@ _SCRATCH = ("workspace", "query_accumulator")
 _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
+# Where fewer queries see a key, several launches of Hopper's backward kernel are faster than one.
+_QUERIES_TO_FUSE_WIDE = 1024
+_QUERIES_TO_ORDER = 2048
 _LARGEST_TANGENT_VALUE = 128
 _ARCHITECTURES: dict[str | None, int] = {"sm80": 80, "sm90": 90}
 
@@ -202,7 +205,7 @@ def _tangent(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
 
 
 def _accumulates(buffers: Arrays, types: Types, options: Options) -> bool:
-    """Whether a GPU's kernel that owns keys can add up the query's gradient too."""
+    """Whether a GPU's kernel that owns keys should add up the query's gradient too."""
     query, value = buffers["query"], buffers["value"]
     if (
         not {"query_gradient", *_KEY_GRADIENTS} <= types.keys()
@@ -213,16 +216,22 @@ def _accumulates(buffers: Arrays, types: Types, options: Options) -> bool:
         return False
     if _is_portable(options):
         return not options.deterministic
-    if options.deterministic and (
-        options.window_left < OPEN_WINDOW
-        or options.mask_mod
-        or buffers.keys() & {"windows", "query_segments", "mask"}
-    ):
-        return False
     is_plain = _has_no_options(buffers, options)
-    if is_plain and not options.deterministic and not options.mask_mod:
+    is_narrow = query.shape[3] <= (192 if is_plain else 128) and value.shape[3] <= 128
+    if options.deterministic:
+        has_masks = options.mask_mod or buffers.keys() & {"windows", "query_segments", "mask"}
+        can_order = is_narrow and options.window_left >= OPEN_WINDOW and not has_masks
+        return can_order and _keys_see(_QUERIES_TO_ORDER, query.shape[1], options)
+    is_wide = is_plain and not options.mask_mod
+    return is_narrow or (is_wide and _keys_see(_QUERIES_TO_FUSE_WIDE, query.shape[1], options))
+
+
+def _keys_see(count: int, queries: int, options: Options) -> bool:
+    """Whether a key is seen by so many queries on average, as far as the static window tells."""
+    if not isinstance(queries, int):
         return True
-    return query.shape[3] <= (192 if is_plain else 128) and value.shape[3] <= 128
+    sides = (min(side, queries) for side in (options.window_left, options.window_right))
+    return queries**2 - sum((queries - side) ** 2 for side in sides) // 2 >= count * queries
 
 
 def _has_no_options(arrays: Arrays, options: Options) -> bool:

@@ -188,6 +188,7 @@ REPEATS = {"deterministic_backward": True}
         ((64, 64), ALL_THREE, REPEATS | FP8_OPTIONS["mask"], ""),
     ],
 )
+@pytest.mark.one_launch
 def test_the_query_accumulator_is_passed_where_it_is_used(backend, sizes, argnums, options, fusers):
     attend = training(backend, argnums, **options)
     arrays = zeros(BF16, size=sizes[0], value_size=sizes[1])

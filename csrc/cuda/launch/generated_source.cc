@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/score_rule.h"
+#include "cuda/launch/program_traits.h"
 #include "cuda/launch/simplified_program.h"
 
 namespace jaxflash::cuda {
@@ -21,76 +22,24 @@ Program program_of(const Specialization& call, Option option) {
   return option == kMaskMod ? call.mods->mask : call.mods->score;
 }
 
-// Roughly, in a GPU's instructions.
-int cost_of(const Program& program, const Instruction& instruction) {
-  constexpr int kLibraryCall = 24;
-  const Form form = instruction.form();
-  if (form <= Form::kReal) return 0;
-  if (instruction.opcode == Opcode::kDivide || instruction.opcode == Opcode::kRemainder) {
-    const bool is_known = program[instruction.operand(1)].form() == Form::kConstant;
-    return is_known && !is_float(instruction.type) ? 4 : kLibraryCall;
-  }
-  if (form == Form::kLoad || form == Form::kAccumulate) return 6;
-  return form == Form::kFloatUnary || form == Form::kFloatBinary ? kLibraryCall : 1;
-}
-
-// For each instruction, which of the query and the key it depends on. The score depends on both.
-constexpr int kByQuery = 1, kByKey = 2, kByPair = kByQuery | kByKey;
-
-std::vector<int> find_dependence(const Program& program) {
-  std::vector<int> found(program.size);
-  for (int index = 0; index < program.size; ++index) {
-    const Instruction& x = program[index];
-    if (x.form() == Form::kReal) found[index] = kByPair;
-    if (x.opcode == Opcode::kQuery) found[index] = kByQuery;
-    if (x.opcode == Opcode::kKey) found[index] = kByKey;
-    for (int place = 0; place < x.arity(); ++place) found[index] |= found[x.operand(place)];
-  }
-  return found;
-}
-
-// The loads and sums whose index depends on both.
-std::vector<bool> find_by_pair(const Program& program) {
-  const std::vector<int> dependence = find_dependence(program);
-  std::vector<bool> by_pair(program.size);
-  for (int index = 0; index < program.size; ++index) {
-    const Instruction& x = program[index];
-    const bool has_index = x.form() == Form::kLoad || x.form() == Form::kAccumulate;
-    by_pair[index] = has_index && dependence[x.operand(0)] == kByPair;
-  }
-  return by_pair;
-}
-
-// Of a pair, without the instructions that only lead to the indices of `known` ones. A thread's
-// pairs come in two rows, which share the terms of each column.
-int cost_of(const Program& program, const std::vector<bool>& known) {
-  const std::vector<int> dependence = find_dependence(program);
-  std::vector<bool> is_needed(program.size);
-  int costs[kByPair + 1] = {};
-  for (int index = program.size - 1; index >= 0; --index) {
-    const Instruction& x = program[index];
-    if (!is_needed[index] && x.form() != Form::kOutput && x.form() != Form::kAccumulate) continue;
-    costs[dependence[index]] += known[index] ? 1 : cost_of(program, x);
-    for (int place = known[index]; place < x.arity(); ++place) is_needed[x.operand(place)] = true;
-  }
-  return 1 + costs[kByPair] + larger(costs[kByQuery], costs[kByKey]) / 2;
-}
-
 // A program as a function of a machine: see cuda/kernels/common/mods.cuh.
 struct PrintedProgram {
   std::ostringstream text;
   int cost;
   int uniform_cost = 0;
   int sums = 0;
+  ScoreUse use;
 
   PrintedProgram(const Specialization& call, Option option) {
-    const std::vector<Instruction> instructions =
-        simplified(program_of(call, option), call.positions);
+    std::vector<Instruction> instructions = simplified(program_of(call, option), call.positions);
     const Program program{instructions.data(), static_cast<int>(instructions.size())};
     const std::vector<bool> none(program.size);
     const std::vector<bool> by_pair = option == kScoreMod ? find_by_pair(program) : none;
     cost = cost_of(program, none);
     if (by_pair != none) uniform_cost = cost_of(program, by_pair);
+    use = find_score_use(program);
+    if (use == ScoreUse::kAddsTerm && mark_added_product(instructions))
+      use = ScoreUse::kAddsProduct;
     text.imbue(std::locale::classic());
     text << "template <class Machine>\nJAXFLASH_DEVICE void run_"
          << (option == kScoreMod ? "score" : "mask") << "_program(Machine& machine) {\n";
@@ -153,6 +102,7 @@ std::string generate_source(const KernelSource& kernel, const Specialization& ca
        << "#define JAXFLASH_SCORE_COST " << score.cost << "\n"
        << "#define JAXFLASH_UNIFORM_COST " << score.uniform_cost << "\n"
        << "#define JAXFLASH_POSITIONS " << static_cast<int>(call.positions) << "\n"
+       << "#define JAXFLASH_SCORE_USE " << static_cast<int>(score.use) << "\n"
        << "#define JAXFLASH_SUMS " << score.sums << "\n"
        << "#include \"cuda/kernels/common/nvrtc_prelude.cuh\"\n"
        << "#include \"" << kernel.header << "\"\n"

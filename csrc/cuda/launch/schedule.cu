@@ -18,10 +18,22 @@ bool is_uneven(const Mask& mask) {
 bool shares_large_bias(const Attention& attention) {
   constexpr int64_t kCachedElements = 1 << 22;
   const BiasView& bias = attention.score.bias;
-#ifdef X_HARNESS
-  if (x_knobs[2] < 0) return false;
-#endif
   return bias.data && bias.batch == 1 && attention.shape.batch > 1 && bias.size() > kCachedElements;
+}
+
+// A tile of keys that follows another should start a few steps after it. Between their starts come
+// those of a section's other heads.
+int heads_for_turns(const Shape& shape, const Schedule& schedule, const DqOrder& order,
+                    const Device& device) {
+  constexpr int kTotalOrderHeads = 24;
+  constexpr int kLeadQueries = 256;
+  constexpr int64_t kFewestHeads = 16;
+  if (order.is_total) return kTotalOrderHeads;
+  const int64_t queries = int64_t{shape.queries} * schedule.query_heads;
+  const int64_t head_bytes = queries * (6 * shape.head_size + 2 * shape.value_size) +
+                             int64_t{shape.keys} * 2 * (shape.head_size + shape.value_size);
+  return static_cast<int>(smaller(ceil_div<int64_t>(kLeadQueries * device.multiprocessors, queries),
+                                  larger(kCachedBytes * 3 / 4 / head_bytes, kFewestHeads)));
 }
 
 Status list_ragged_tiles(const Attention& attention, const Plan& plan, int tile_rows,
@@ -89,10 +101,15 @@ Status schedule_keys(const BackwardCall& call, int tile_rows, const DqOrder& ord
   const Shape& shape = call.attention.shape;
   JAXFLASH_TRY(make_schedule(call.attention, shape.keys, tile_rows, call.key_gradient.heads, device,
                              counter, schedule));
-  if (call.query_accumulator) {  // Its sums double what a head keeps in L2.
-    constexpr int kMostHeads = 12;
+  if (!call.query_accumulator) return {};
+  // Its sums double what a head keeps in L2.
+  constexpr int kMostHeads = 12;
+  const int sharing = schedule.heads / shape.key_heads;
+  schedule.section_heads = smaller(schedule.section_heads, round_up(kMostHeads, sharing));
+  if (order.progress) {
+    const int wanted = round_up(heads_for_turns(shape, schedule, order, device), sharing);
     schedule.section_heads =
-        smaller(schedule.section_heads, round_up(kMostHeads, schedule.heads / shape.key_heads));
+        clamped(wanted, schedule.section_heads, schedule.items / schedule.tiles);
   }
 #ifdef X_HARNESS
   if (x_knobs[0]) schedule.section_heads = smaller(x_knobs[0], schedule.items / schedule.tiles);

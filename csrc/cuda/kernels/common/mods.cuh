@@ -18,6 +18,7 @@
 #define JAXFLASH_SCORE_COST 0    // likewise
 #define JAXFLASH_UNIFORM_COST 0  // likewise for `UniformMachine`, or 0 if that gains nothing
 #define JAXFLASH_POSITIONS 0     // a member of `Positions`
+#define JAXFLASH_SCORE_USE 0     // a member of `ScoreUse`
 #define JAXFLASH_SUMS 0          // how many instructions add to a gradient
 #endif
 
@@ -33,6 +34,7 @@ inline constexpr int kLongestUnrolled = 96;
 inline constexpr int kLongestRepeated = 384;  // that is written out more than once
 inline constexpr bool kUnrollsMask = JAXFLASH_MASK_COST <= kLongestUnrolled;
 inline constexpr auto kPositions = static_cast<Positions>(JAXFLASH_POSITIONS);
+inline constexpr auto kScoreUse = static_cast<ScoreUse>(JAXFLASH_SCORE_USE);
 
 // An index without its lowest `bits` bits, which all of a thread's pairs share.
 struct IndexBase {
@@ -142,6 +144,8 @@ struct PairMachine {
   GradientRuns<Real>* sums = nullptr;
   Real result = 0;
   Real score_gradient = 0;
+  Real slope = 0;  // and what it multiplies: see `ScoreUse::kAddsProduct`
+  Real multiplicand = 0;
 
   // The immediate of an Accumulate is its own number times `kMaxCaptures`, plus its capture's.
   template <Opcode kOpcode, class T, int64_t kImmediate, bool kByPair = false, class A = int,
@@ -160,6 +164,10 @@ struct PairMachine {
       constexpr bool kAdds = kOpcode == Opcode::kAdd;
       return kImmediate == kScoreFirst ? std::fma(score, factor, kAdds ? b : -b)
                                        : std::fma(kAdds ? score : -score, factor, a);
+    } else if constexpr (kOpcode == Opcode::kMultiply && kImmediate) {
+      slope = (kImmediate & kSubtracted ? -1 : 1) * (kImmediate & kSlopeFirst ? a : b);
+      multiplicand = kImmediate & kSlopeFirst ? b : a;
+      return apply<kOpcode>(a, b);
     } else if constexpr (kOpcode == Opcode::kRemainder && kImmediate) {
       return a & (b - 1);
     } else if constexpr ((kOpcode == Opcode::kDivide || kOpcode == Opcode::kLess) && kImmediate) {

@@ -12,6 +12,16 @@ enum class Positions {
 
 inline constexpr int kLargestSmall = 1 << 23;  // Distances are then exact in float32.
 
+// What a score function does to the score. Each member says more than the last.
+enum class ScoreUse {
+  kAny,
+  kAddsTerm,     // that does not depend on it. No gradient does either.
+  kAddsProduct,  // of a "slope", which is the same for all keys, and anything else
+};
+
+// The immediate of that product's Multiply.
+enum AddedProduct { kSlopeFirst = 1, kSlopeSecond = 2, kSubtracted = 4 };
+
 // The immediate of an Add or a Subtract that takes the score itself. One FMA then applies the
 // score's factor too.
 enum ScoreOperand { kScoreFirst = 1, kScoreSecond };

@@ -61,16 +61,13 @@ struct BackwardProducers {
         if (statistics.has_large) shared.steps.add_flag(step, Step::kLarge);
       }
       shared.column_pipeline.producer_commit(step, Kernel::kColumnBytes, [](uint64_t*) {});
-#ifdef X_PREFETCH
-      if (Kernel::kOwnsKeys && !(next.flags & Step::kLast) && (X_PREFETCH > 1 || coord.row == 0)) {
-        TileSource later = columns;
-        later.token += -2 * Kernel::kColumns;
-        if (later.token >= 0 && elected()) {
-          Kernel::ColumnTile::prefetch_to_l2(parameters.columns, later);
-          Kernel::ColumnValueTile::prefetch_to_l2(parameters.column_values, later);
-        }
+      // The first tile of keys leads the others through the queries, so it reads them from memory.
+      const int ahead = coord.column - 2 * Kernel::kColumns;
+      if (Kernel::kOwnsKeys && coord.row == 0 && ahead >= 0 && elected()) {
+        const TileSource later{columns.origin, columns.head, ahead};
+        Kernel::ColumnTile::prefetch_to_l2(parameters.columns, later);
+        Kernel::ColumnValueTile::prefetch_to_l2(parameters.column_values, later);
       }
-#endif
       if (!(next.flags & Step::kFirst)) return;
       const TileSource rows = source_of<kSide>(attention, coord);
       shared.row_pipeline.producer_acquire(item);

@@ -105,21 +105,6 @@ class BackwardConsumer {
       }
     }();
     const Plan& plan = parameters_.plan;
-#ifdef X_L1
-    if (kGeneral && kOwnsKeys && attention_.score.bias.data) {
-      const BiasView& bias = attention_.score.bias;
-      const int size = size_of(attention_.score.bias_dtype);
-      const std::byte* plane = static_cast<const std::byte*>(bias.data) +
-                               (bias.plane_index(tile.b, tile.head) * bias.queries * bias.keys +
-                                smaller(tile.row, bias.keys - 1)) *
-                                   size;
-#pragma unroll
-      for (int i = 0; i < kColumns; i += 32)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(
-            plane +
-            int64_t{smaller(tile.column + i + lane_index(), bias.queries - 1)} * bias.keys * size));
-    }
-#endif
     FragmentBits<kColumns> visible;
     if (flags & Step::kPartial) {
       visible = shared_.steps.visible(attention_.mask, plan, spans_, step_, flags, warp_);

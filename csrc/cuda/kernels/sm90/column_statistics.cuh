@@ -181,7 +181,8 @@ class StatisticsTable : public Optional<kStoresPickers, StoredPickers> {
   static_assert(kFoldsDeltas || !kFoldsOffsets);
 
   std::conditional_t<kFoldsDeltas, ColumnTerms<kColumns>, ColumnNumbers<kColumns>> deltas_;
-  Optional<!kFoldsOffsets, ColumnNumbers<kColumns>> offsets_;
+  // Even if they are folded: with a score function, the host does not know whether they are.
+  ColumnNumbers<kColumns> offsets_;
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -3,6 +3,7 @@
 
 #include "core/score_rule.h"
 #include "cuda/kernels/common/head_dims.h"
+#include "cuda/kernels/common/mods.cuh"
 #include "cuda/kernels/tile/panels.cuh"
 
 namespace jaxflash::cuda::sm90 {
@@ -42,12 +43,6 @@ constexpr Tiling tiling_of(Pass pass, HeadDims dims, unsigned options) {
   const bool general = options == kAnyOptions;
   switch (pass) {
     case Pass::kForward:
-#ifdef X_COLUMNS
-#ifndef X_FGROUPS
-#define X_FGROUPS 2
-#endif
-      return {X_FGROUPS, X_COLUMNS, 2};
-#endif
       if (width == 64) return {3, options == 0 ? 128 : 96, 2};
       if (width == 96 && options == 0) return {3, 96, 2};
       if (dims.value == 192) return {2, 96, 2};
@@ -77,11 +72,7 @@ struct Config {
   static constexpr bool kPingPong = kPass == Pass::kForward || kHeadDims.head > 128;
   // Forward: how many slots' exponentials there are registers for, while the previous weights are
   // in use.
-  static constexpr int kAhead =
-#ifdef X_AHEAD
-  true ? X_AHEAD :
-#endif
-  kTiling.groups == 3 || kGeneral ? 0
+  static constexpr int kAhead = kTiling.groups == 3 || kGeneral ? 0
                                 : kOptions == kSoftcap          ? 20
                                 : kHeadDims.head == 256         ? 8
                                                                 : 16;
@@ -90,11 +81,7 @@ struct Config {
       kHeadDims.head == 192 && kHeadDims.value == 128 ? 32 : panel_width(kHeadDims.value);
   // Forward: whether the products are short enough that steps with no mask gain from a path of
   // their own.
-  static constexpr bool kShortcuts =
-#ifdef X_SHORTCUTS
-  true ||
-#endif
-  kHeadDims.head <= 128 && !kGeneral;
+  static constexpr bool kShortcuts = kHeadDims.head <= 128 && !kGeneral;
   // Forward: whether an item's output leaves under the next one's second dot products. With no room
   // for an epilogue buffer, that gains 2 or 3% on short calls. Narrower heads gain nothing.
   static constexpr bool kDefersOutput = kHeadDims.head >= 192 && !kGeneral;
@@ -102,8 +89,8 @@ struct Config {
   static constexpr bool kPatchFollows = kPass == Pass::kKeysAndValues && kHeadDims.head > 128;
   // Backward: which of the queries' statistics enter the products. See column_statistics.cuh.
   static constexpr bool kFoldsDeltas = kPass == Pass::kKeysAndValues && !kGeneral;
-  static constexpr bool kFoldsOffsets =
-      kFoldsDeltas && kOptions != kSoftcap && kOptions != kScoreMod;
+  static constexpr bool kFoldsOffsets = kFoldsDeltas && kOptions != kSoftcap &&
+                                        (kOptions != kScoreMod || kScoreUse != ScoreUse::kAny);
 };
 
 }  // namespace jaxflash::cuda::sm90

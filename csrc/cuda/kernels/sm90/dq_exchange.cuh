@@ -100,9 +100,7 @@ class DqExchange {
       }
       commit_stores();
       __syncwarp();
-#ifndef X_LAZY
       turns.look();
-#endif
       Epilogue::drain();
       handovers_[group].consumer_release(use++);
       turns.pass(flags & Step::kLast);

@@ -29,7 +29,6 @@ class DqTurns {
       lead_ = order_.is_total ? smaller(tile, 1) : tile;
       seen_ = lead_ ? 0 : kEnd;
     }
-    previous_ = step.flags & Step::kFirst ? 0 : position_;
     const int runs = ceil_div(queries_, kWarpRows);
     position_ = (coord.head - head * schedule_.query_heads + 1) * runs - coord.column / kWarpRows;
   }
@@ -44,45 +43,23 @@ class DqTurns {
   // Best called while the warp has to wait anyway: the next `wait` then often has nothing to do.
   JAXFLASH_DEVICE void look() {
     if (seen_ == kEnd) return;
-#ifdef X_SPARE
-    if (seen_ >= position_ + 8) return;
-#endif
     int found;
-#ifdef X_RELAXED
-    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
-#else
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
-#endif
                  : "=r"(found)
                  : "l"(progress_of(item_ - lead_, lane_index() % DqOrder::kWriters))
                  : "memory");
     seen_ = __reduce_min_sync(kAllLanes, found);
-#ifndef X_RELAXED
     fence_global_proxy();
-#endif
   }
 
   // Once the step's copies have started.
   JAXFLASH_DEVICE void pass(bool is_last) {
     if (!order_.is_total && !stores()) return;
-#ifdef X_PERIOD
-    if (!is_last && ++count_ % X_PERIOD) return;
-#endif
-#ifdef X_LAG
-    if (is_last) await_stores();
-    else asm volatile("cp.async.bulk.wait_group 1;" ::: "memory");
-#else
-    previous_ = position_;
     await_stores();
-#endif
     __syncwarp();
     if (lane_index() != 0) return;
-#ifdef X_RELAXED
-    asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(progress_of(item_, writer_)),
-#else
     asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(progress_of(item_, writer_)),
-#endif
-                 "r"(is_last ? kEnd : previous_)
+                 "r"(is_last ? kEnd : position_)
                  : "memory");
   }
 
@@ -97,8 +74,6 @@ class DqTurns {
   const Schedule& schedule_;
   const int& queries_;
   const int writer_;
-  unsigned count_ = 0;
-  int previous_ = 0;
   int item_ = 0;
   int lead_ = 0;      // how many items earlier is the one that it follows, if any
   int position_ = 0;  // in runs of queries, over all of the item's heads

@@ -137,6 +137,11 @@ class ForwardConsumer {
       finish_qk(scores);
       if (__builtin_expect(agreed, true))
         return try_shortcut(scores, alibi.exponents(scores, factor_));
+    } else if constexpr (kOptions == kScoreMod && kHasProductExponents) {
+      const auto exponents =
+          product_exponents(attention_, coord(), parameters_.scalars.scale, scores);
+      finish_qk(scores);
+      return try_shortcut(scores, exponents);
     } else {
       finish_qk(scores);
     }

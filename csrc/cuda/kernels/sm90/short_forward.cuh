@@ -36,13 +36,8 @@ class ShortForward {
  public:
   static constexpr int kColumns = ShortItems::kStageKeys;
   static constexpr int kValueSize = kHeadSize;
-#ifdef X_GROUPS
-  static constexpr int kMostGroups = X_GROUPS;
-  static constexpr int kBlocks = X_BLOCKS;
-#else
   static constexpr int kMostGroups = kHeadSize == 64 || kGeneral ? 2 : 4;
   static constexpr int kBlocks = kHeadSize == 64 ? 2 : 1;  // on a multiprocessor, of the largest
-#endif
 
   using QueryTile = SharedTile<kGroupRows, kHeadSize>;
   using KeyTile = SharedTile<kColumns, kHeadSize>;
@@ -104,9 +99,6 @@ class ShortForward {
     stage_count_ = clamped(ceil_div(keys.end - first_key_, kColumns), 1, items_.stages);
     const bool loads_keys = warp_ == 1 && group_ == 0;
     if (loads_keys) load_keys();
-#ifndef X_NOPREFETCH
-    if (warp_ == 2) prefetch_queries(job, end_row);
-#endif
 
     for (int use = 0, row = -1; job.row < end_row; ++use) {
       if (job.row != row) find_spans(row = job.row);
@@ -161,17 +153,6 @@ class ShortForward {
     });
   }
 
-  // Those of the group's jobs after `job`: their buffer comes free only just before they are
-  // needed.
-  JAXFLASH_DEVICE void prefetch_queries(Job job, int end_row) const {
-#pragma unroll 1
-    while (job = moved(job, items_.groups), job.row < end_row) {
-      const TileSource source = queries_of(job);
-      if (elected()) QueryTile::prefetch_to_l2(parameters_.query, source);
-      __syncwarp();
-    }
-  }
-
   JAXFLASH_DEVICE void load_keys() {
     TileSource source{SequenceOrigin::of(attention_.mask.keys, b_), key_head_};
 #pragma unroll 1
@@ -222,11 +203,9 @@ class ShortForward {
     const int lowest = clamped((reach_.begin - first_key_) / kColumns, 0, last);
     int stage = clamped((reach_.end - 1 - first_key_) / kColumns, lowest, last);
     clear(rows.output);
-#ifndef X_NOTAIL
     if (stage > lowest && reach_.end - first_key_ - stage * kColumns <= kTailColumns) {
       step<kTailColumns>(rows, stage--, [] {});
     }
-#endif
 #pragma unroll 1
     for (; stage >= lowest; --stage) {
       step<kColumns>(rows, stage, [&] {

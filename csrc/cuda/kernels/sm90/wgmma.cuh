@@ -128,17 +128,17 @@ JAXFLASH_DEVICE void start_transposed_sum(Fragment<kWidth>& result,
   wgmma_commit();
 }
 
-// Starts `sums += left^T @ right^T`, with a fragment for each panel of `left`.
+// Starts `sums += left^T @ right^T`, with a fragment for each of these panels of `left`.
 template <class Element, int kPanels, int kColumns, int kDepth>
 JAXFLASH_DEVICE void start_transposed_products(Fragment<kColumns> (&sums)[kPanels],
-                                             const SharedTile<kDepth, kPanels * kGroupRows>& left,
-                                             const SharedTile<kColumns, kDepth>& right, int half = -1) {
-  const int begin = half == 1 ? 2 : 0, end = half == 0 ? 2 : kPanels;
+                                               const SharedTile<kDepth, kPanels * kGroupRows>& left,
+                                               const SharedTile<kColumns, kDepth>& right,
+                                               Interval panels) {
 #pragma unroll
-  for (int panel = begin; panel < end; ++panel) pin(sums[panel]);
+  for (int panel = panels.begin; panel < panels.end; ++panel) pin(sums[panel]);
   wgmma_fence();
 #pragma unroll
-  for (int panel = begin; panel < end; ++panel) {
+  for (int panel = panels.begin; panel < panels.end; ++panel) {
 #pragma unroll
     for (int i = 0; i < kDepth; i += kProductDepth) {
       Wgmma<Element, kColumns, kAlongWidth, kAlongRows>::from_shared(

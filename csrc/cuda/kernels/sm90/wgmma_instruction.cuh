@@ -60,14 +60,14 @@ struct Wgmma;
 
 // `a` to `g` are the numbers of the operands after the sums.
 #define JAXFLASH_WGMMA_OF(Element, types, shared_along, register_along, columns, a, b, c, d, e, f) \
-  template <Along kAlong, Along kLeftAlong>                                                                          \
-  struct Wgmma<Element, columns, kAlong, kLeftAlong> {                                                         \
+  template <Along kAlong, Along kLeftAlong>                                                        \
+  struct Wgmma<Element, columns, kAlong, kLeftAlong> {                                             \
     JAXFLASH_DEVICE static void from_shared(float* sums, bool accumulate, uint64_t left,           \
                                             uint64_t right) {                                      \
-      asm volatile(JAXFLASH_PRODUCT(columns, types, c) "%" #a ", %" #b ", p, 1, 1" shared_along    \
-                                                       "; }"                                       \
-                   : JAXFLASH_SUMS_##columns                                                       \
-                   : "l"(left), "l"(right), "r"(int{accumulate}), "n"(int{kAlong}), "n"(int{kLeftAlong}));               \
+      asm volatile(                                                                                \
+          JAXFLASH_PRODUCT(columns, types, c) "%" #a ", %" #b ", p, 1, 1" shared_along "; }"       \
+          : JAXFLASH_SUMS_##columns                                                                \
+          : "l"(left), "l"(right), "r"(int{accumulate}), "n"(int{kAlong}), "n"(int{kLeftAlong}));  \
     }                                                                                              \
     JAXFLASH_DEVICE static void from_registers(float* sums, bool accumulate, const uint32_t* left, \
                                                uint64_t right) {                                   \

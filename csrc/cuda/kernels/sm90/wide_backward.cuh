@@ -21,7 +21,6 @@ class WideProducers {
     shared_.cotangent_pipeline.initialize(2 * kGroupWarps);
     shared_.weight_pipeline.initialize(2 * kGroupWarps, kGroupWarps);
     shared_.gradient_pipeline.initialize(2 * kGroupWarps, kGroupWarps);
-    for (auto& pipeline : shared_.dq_pipelines) pipeline.initialize(1, kGroupWarps);
   }
 
   JAXFLASH_DEVICE void schedule() {
@@ -42,6 +41,17 @@ class WideProducers {
       load(shared_.query_pipeline, step, shared_.queries[step % 2], parameters_.query, queries);
       // The cotangents' one buffer comes free only shortly before they are needed.
       if (elected()) Kernel::QueryTile::prefetch_to_l2(parameters_.cotangent, queries);
+#ifdef X_STAT
+      if (lane_index() < 4) {
+        const int64_t at = attention_.shape.row_offset(
+            coord.b, coord.head,
+            smaller(coord.column + lane_index() % 2 * 32, attention_.shape.queries - 1));
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(
+            (lane_index() < 2 ? parameters_.delta
+                              : static_cast<const float*>(parameters_.call.lse)) +
+            at));
+      }
+#endif
       __syncwarp();
       const bool is_first = next.flags & Step::kFirst;
       if (is_first)
@@ -50,26 +60,6 @@ class WideProducers {
       if (is_first)
         load(shared_.key_pipeline, item++, shared_.keys, parameters_.key, keys_of(coord));
     });
-  }
-
-  // A group's dQ store warp.
-  JAXFLASH_DEVICE void store_dq(int group) {
-    if (group >= Kernel::kDqBuffers) return;
-    for (unsigned use = 0;; ++use) {
-      shared_.dq_pipelines[group].consumer_wait(use);
-      fence_proxy();
-      const int warp = lane_index() % kGroupWarps;
-      const DqTarget target = shared_.dq_targets[group][warp];
-      if (target.pieces < 0) return;
-      if (lane_index() < kGroupWarps && target.pieces > 0) {
-        const auto& pieces = shared_.dq[group].pieces[warp];
-        start_adding(&target.start->x, &pieces[0][0].x, target.pieces * sizeof(pieces[0]));
-        commit_stores();
-      }
-      await_sources();
-      __syncwarp();
-      shared_.dq_pipelines[group].consumer_release(use);
-    }
   }
 
  private:
@@ -100,8 +90,7 @@ __global__ void __launch_bounds__(WarpRoles<Kernel::kGroups>::kThreads, 1)
   WideProducers<Kernel> producers(parameters, shared);
   if (threadIdx.x == 0) producers.initialize();
   WarpRoles<Kernel::kGroups, true>::run(
-      dependency, [&] { producers.schedule(); }, [&] { producers.load(); },
-      [&](int group) { producers.store_dq(group); },
+      dependency, [&] { producers.schedule(); }, [&] { producers.load(); }, [](int) {},
       [&](int warp) JAXFLASH_INLINED {
         if (warp < kGroupWarps) {
           WideConsumer<Kernel, true>(parameters, shared, warp).run();

@@ -15,6 +15,13 @@
 #include "cuda/kernels/tile/dq_accumulator.cuh"
 #include "cuda/kernels/tile/statistics.cuh"
 
+#ifdef X_AHEAD
+#define X_FETCH fetch();
+#define X_FLAGS flags_
+#else
+#define X_FETCH
+#define X_FLAGS in_uniform_register(shared_.steps.flags_of(step_))
+#endif
 namespace jaxflash::cuda::sm90 {
 
 template <class Kernel, bool kOwnsValues>
@@ -42,8 +49,6 @@ class WideConsumer {
         sum_keys();
       }
     }
-    if (Kernel::kDqBuffers == 2 || (Kernel::kDqBuffers == 1 && kOwnsValues))
-      hand_over({nullptr, -1}, [] {});
   }
 
  private:
@@ -51,17 +56,17 @@ class WideConsumer {
     shared_.key_pipeline.consumer_wait(item_);
     for (;; ++step_) {
       const int flags = share_weights();
-      const auto start = [&](auto... half) {
+      const auto start = [&](Interval panels) {
         shared_.cotangent_pipeline.consumer_wait(step_);
         shared_.weight_pipeline.consumer_wait(step_);
-        start_transposed_products<Element>(sums_, shared_.cotangents, shared_.weights, half...);
+        start_transposed_products<Element>(sums_, shared_.cotangents, shared_.weights, panels);
       };
       const auto release = [&] {
         shared_.cotangent_pipeline.consumer_release(step_);
         shared_.weight_pipeline.consumer_release(step_);
       };
       if (flags & Step::kFirst) {
-        start();
+        start({0, kPanels});
         finish_sums();
         release();
       } else {
@@ -77,8 +82,8 @@ class WideConsumer {
     shared_.value_pipeline.consumer_wait(item_);
     for (;; ++step_) {
       const bool is_last = share_gradients() & Step::kLast;
-      const auto start = [&](auto... half) {
-        start_transposed_products<Element>(sums_, queries(), shared_.score_gradients, half...);
+      const auto start = [&](Interval panels) {
+        start_transposed_products<Element>(sums_, queries(), shared_.score_gradients, panels);
       };
       add_patches_around(step_, start, [&] {
         shared_.query_pipeline.consumer_release(step_);
@@ -91,10 +96,11 @@ class WideConsumer {
 
   // Each of these two gives the step's flags.
   JAXFLASH_DEVICE int share_weights() {
+    X_FETCH
     Pairs scores;
     shared_.query_pipeline.consumer_wait(step_);
     start_dot_products<Element>(scores, queries(), 0, shared_.keys);
-    const int flags = in_uniform_register(shared_.steps.flags_of(step_));
+    const int flags = X_FLAGS;
     const TileCoord here = coord(step_);
     QueryStatistics<2> statistics;
     statistics.load(call_, parameters_.delta, here, here.row + row_in_warp(0), 8);
@@ -105,25 +111,17 @@ class WideConsumer {
     restore_probabilities(scores, parameters_.scalars.scale,
                           RowStatistics{statistics, call_, here});
     if (flags & Step::kPartial) visible.fill_others(scores, 0.0f);
-    share(scores, shared_.weights, shared_.weight_pipeline, [&] {
-      if constexpr (Kernel::kResidual) {
-        Fragment<Kernel::kKeys / 2> low;
-#pragma unroll
-        for (int i = 0; i < Kernel::kKeys / 4; ++i)
-          low.registers[i] = __uint_as_float(pack<Element>(scores.registers[2 * i], scores.registers[2 * i + 1]));
-        shared_.exact_weights.store(low, warp_);
-      } else {
-        shared_.exact_weights.store(scores, warp_);
-      }
-    });
+    share(scores, shared_.weights, shared_.weight_pipeline,
+          [&] { shared_.exact_weights.store(scores, warp_); });
     return flags;
   }
 
   JAXFLASH_DEVICE int share_gradients() {
+    X_FETCH
     Pairs cotangents;
     shared_.cotangent_pipeline.consumer_wait(step_);
     start_dot_products<Element>(cotangents, shared_.cotangents, 0, shared_.values);
-    const int flags = in_uniform_register(shared_.steps.flags_of(step_));
+    const int flags = X_FLAGS;
     const TileCoord here = coord(step_);
     QueryStatistics<2> statistics;
     statistics.load(call_, parameters_.delta, here, here.row + row_in_warp(0), 8);
@@ -135,11 +133,7 @@ class WideConsumer {
     const auto multiply = [&](auto product) {
 #pragma unroll
       for (int piece = 0; piece < Kernel::kKeys / 8; ++piece) {
-        float4 four = shared_.exact_weights.pieces[warp_][Kernel::kResidual ? piece / 2 : piece][lane_index()];
-        if constexpr (Kernel::kResidual) {
-          const uint32_t a = __float_as_uint(piece % 2 ? four.z : four.x), b = __float_as_uint(piece % 2 ? four.w : four.y);
-          four = {__uint_as_float(a << 16), __uint_as_float(a & 0xFFFF0000u), __uint_as_float(b << 16), __uint_as_float(b & 0xFFFF0000u)};
-        }
+        const float4 four = shared_.exact_weights.pieces[warp_][piece][lane_index()];
         const float weights[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -178,59 +172,23 @@ class WideConsumer {
         mask, parameters_.plan, WarpSpans::of(span.columns), here, doubts);
   }
 
-  // Adds this group's patches of `step`. The first leaves while the products of `start()` run, and
-  // `release()` comes as soon as all products have ended.
+  // Adds this group's patches of `step`. Each leaves while its share of the sums runs, which
+  // `start(panels)` issues. `release()` comes once all products have ended.
   JAXFLASH_DEVICE void add_patches_around(unsigned step, auto start, auto release) {
-    Patch patch;
     shared_.gradient_pipeline.consumer_wait(step);
-#ifdef X_BOTH
-    if constexpr (kPatches == 2) {
-      Patch second;
-      start_patch(patch, 0);
-      start_patch(second, 1);
-      start();
-      float4* const run = run_of(step);
-      finish_products<2>(patch);
-      send(patch, run, 0);
-      finish_products<1>(second);
-      shared_.gradient_pipeline.consumer_release(step);
-      send(second, run, 1);
-      finish_sums();
-      release();
-      return;
-    }
-#endif
-#ifdef X_HALVES
-    if constexpr (kPatches == 2) {
-      start_patch(patch, 0);
-      start(std::integral_constant<int, 0>{});
-      float4* const run = run_of(step);
+    float4* run;
+#pragma unroll
+    for (int i = 0; i < kPatches; ++i) {
+      Patch patch;
+      start_patch(patch, i);
+      start(Interval{2 * i, i + 1 == kPatches ? kPanels : 2 * i + 2});
+      if (i == 0) run = run_of(step);
       finish_products<1>(patch);
-      send(patch, run, 0);
-      start_patch(patch, 1);
-      start(std::integral_constant<int, 1>{});
-      finish_products<1>(patch);
-      shared_.gradient_pipeline.consumer_release(step);
-      send(patch, run, 1);
-      finish_sums();
-      release();
-      return;
+      if (i + 1 == kPatches) shared_.gradient_pipeline.consumer_release(step);
+      send(patch, run, i);
     }
-#endif
-    start_patch(patch, 0);
-    start();
-    float4* const run = run_of(step);
-    finish_products<1>(patch);
-    if constexpr (kPatches == 1) shared_.gradient_pipeline.consumer_release(step);
-    send(patch, run, 0);
-    if constexpr (kPatches == 2) start_patch(patch, 1);
     finish_sums();
     release();
-    if constexpr (kPatches == 2) {
-      pin(patch);
-      shared_.gradient_pipeline.consumer_release(step);
-      send(patch, run, 1);
-    }
   }
 
   // With the sums gone there are registers for all at once, so the keys come free sooner.
@@ -262,29 +220,16 @@ class WideConsumer {
     constexpr int kPieces = kGroupRows / 8;
     const int first = (kFirstPatch + index) * kPieces;
     const int count = run ? clamped(call_.attention.shape.head_size / 8 - first, 0, kPieces) : 0;
-    if (X_DQ == 4 && !call_.deterministic) return;
-    if (Kernel::kDqBuffers == 0 || (Kernel::kDqBuffers == 1 && !kOwnsValues) || (X_DQ == 2 && index == 0 && kPatches == 2)) {
-      if (count == kPieces) {
+    if (count == kPieces) {
 #pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece)
-          add_to_piece(run, first + piece, patch.registers + 4 * piece);
-      } else {
+      for (int piece = 0; piece < kPieces; ++piece)
+        add_to_piece(run, first + piece, patch.registers + 4 * piece);
+    } else {
 #pragma unroll
-        for (int piece = 0; piece < kPieces - 1; ++piece) {
-          if (piece < count) add_to_piece(run, first + piece, patch.registers + 4 * piece);
-        }
+      for (int piece = 0; piece < kPieces - 1; ++piece) {
+        if (piece < count) add_to_piece(run, first + piece, patch.registers + 4 * piece);
       }
-    } else if constexpr (Kernel::kDqBuffers > 0) {
-      hand_over({run + first * kWarpSize, count},
-                [&] { shared_.dq[kOwnsValues ? 0 : Kernel::kDqBuffers - 1].store(patch, warp_); });
     }
-  }
-
-  JAXFLASH_DEVICE void hand_over(const DqTarget& target, auto fill) {
-    shared_.dq_pipelines[!kOwnsValues].producer_acquire(patches_);
-    fill();
-    shared_.dq_targets[!kOwnsValues][warp_] = target;
-    shared_.dq_pipelines[!kOwnsValues].producer_commit(patches_++);
   }
 
   JAXFLASH_DEVICE void write_sums(const TokenArray& result, float factor) {
@@ -302,7 +247,11 @@ class WideConsumer {
 
   // The scheduler's rows are keys, and this warp's are queries.
   JAXFLASH_DEVICE TileCoord coord(unsigned step) const {
+#ifdef X_AHEAD
+    const TileCoord tile = step == step_ ? tile_ : before_;
+#else
     const TileCoord tile = shared_.steps.coord_of(step);
+#endif
     return {tile.b, tile.head, tile.column + warp_ * kWarpRows, tile.row};
   }
 
@@ -322,8 +271,18 @@ class WideConsumer {
 
   Pairs sums_[kPanels];  // the transposed gradient, by panels of the head
   unsigned item_ = 0;
+#ifdef X_AHEAD
+  TileCoord tile_, before_;
+  int flags_;
+  JAXFLASH_DEVICE void fetch() {
+    before_ = tile_;
+    flags_ = in_uniform_register(shared_.steps.wait(step_));
+    const TileCoord t = shared_.steps.coord_of(step_);
+    tile_ = {in_uniform_register(t.b), in_uniform_register(t.head), in_uniform_register(t.row),
+             in_uniform_register(t.column)};
+  }
+#endif
   unsigned step_ = 0;
-  unsigned patches_ = 0;
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -5,10 +5,6 @@
 #include "cuda/kernels/sm90/tile_scheduler.cuh"
 #include "cuda/kernels/tile/logits.cuh"
 
-#ifndef X_DQ
-#define X_DQ 0
-#endif
-
 namespace jaxflash::cuda::sm90 {
 
 struct WideParameters {
@@ -39,20 +35,10 @@ struct SharedFragments {
   }
 };
 
-// Where a warp's patch of the query's gradient goes.
-struct alignas(16) DqTarget {
-  float4* start;
-  int pieces;  // negative once the block has no more work
-};
-
 template <class ElementType, int kHeadSize>
 struct Wide {
   using Element = ElementType;
-#ifdef X_KEYS
-  static constexpr int kKeys = X_KEYS;
-#else
   static constexpr int kKeys = kHeadSize == 256 ? 80 : 96;
-#endif
   static constexpr int kQueries = kGroupRows;
   static constexpr int kGroups = 2;
 
@@ -61,8 +47,6 @@ struct Wide {
   using PairTile = SharedTile<kKeys, kQueries>;
   using Steps = TileScheduler<Side::kKeys, kKeys, kQueries, kWarpRows, false, false, 3>;
   static constexpr int kPanels = KeyTile::kPanels;
-  static constexpr int kDqBuffers = X_DQ == 0 || X_DQ == 4 ? 0 : kHeadSize == 256 ? 1 : 2;
-  static constexpr bool kResidual = kHeadSize == 256 && kDqBuffers;
 
   struct Shared {
     Steps steps;
@@ -72,16 +56,13 @@ struct Wide {
     Pipeline<1> cotangent_pipeline;
     Pipeline<1> weight_pipeline;
     Pipeline<1> gradient_pipeline;
-    Pipeline<1> dq_pipelines[kGroups];  // one use a patch
-    DqTarget dq_targets[kGroups][kGroupWarps];
     KeyTile keys;
     KeyTile values;
     QueryTile queries[2];
     QueryTile cotangents;
     PairTile weights;
     PairTile score_gradients;
-    SharedFragments<kResidual ? kKeys / 2 : kKeys> exact_weights;
-    SharedFragments<kDqBuffers ? kGroupRows : 8> dq[larger(kDqBuffers, 1)];
+    SharedFragments<kKeys> exact_weights;
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 };

@@ -113,6 +113,24 @@ JAXFLASH_DEVICE void apply_score_mod(const Attention& attention, const TileCoord
                       });
 }
 
+// Whether `product_exponents` serves, and saves work.
+inline constexpr bool kHasProductExponents = kScoreUse == ScoreUse::kAddsProduct &&
+                                             JAXFLASH_SCORE_COST <= kLongestUnrolled &&
+                                             JAXFLASH_UNIFORM_COST == 0;
+
+// For `OnlineSoftmax::try_weights`. The slope takes the factor log2(e), so a pair costs two FMAs.
+template <int kColumns>
+JAXFLASH_DEVICE auto product_exponents(const Attention& attention, const TileCoord& coord,
+                                       float factor, const Fragment<kColumns>& scores) {
+  const FragmentIndices<Side::kQueries> indices(attention.mask, coord);
+  return [&attention, &scores, indices, factor](int half, int slot, float offset) {
+    PairMachine<decltype(scores(0, 0))> machine{attention.score.mod, indices.at(half, slot)};
+    run_score_program(machine);
+    return fmaf(scores(half, slot), factor * kLog2E,
+                fmaf(machine.slope * kLog2E, machine.multiplicand, offset));
+  };
+}
+
 // Turns the logits' cotangents into those of the function's `scores`.
 template <Side kSide, int kColumns>
 JAXFLASH_DEVICE void differentiate_score_mod(const BackwardCall& call, const TileCoord& coord,

@@ -43,10 +43,11 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
       shape.batch));
   JAXFLASH_TRY(describe_result<Kernel::kValueSize>(parameters.value_gradient, call.value_gradient,
                                                    shape.batch));
-  JAXFLASH_TRY(Kernel::kOwnsKeys ? schedule_keys(call, Kernel::kRows, prepass.dq_order, queue.device,
-                                                 counter, parameters.schedule)
-                                 : make_schedule(attention, shape.queries, Kernel::kRows, shape.heads,
-                                                 queue.device, counter, parameters.schedule));
+  JAXFLASH_TRY(Kernel::kOwnsKeys
+                   ? schedule_keys(call, Kernel::kRows, prepass.dq_order, queue.device, counter,
+                                   parameters.schedule)
+                   : make_schedule(attention, shape.queries, Kernel::kRows, shape.heads,
+                                   queue.device, counter, parameters.schedule));
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/backward.cuh", "sm90::backward_kernel");
   Launchable<BackwardParameters> kernel(source);

@@ -35,10 +35,12 @@ inline bool can_accumulate(const BackwardCall& call) {
 
 // For a call with a query accumulator.
 inline DqOrder dq_order_of(const BackwardCall& call) {
+  constexpr int kMostQueries = 8192;  // Beyond, clearing the accumulator costs less than waiting.
   const Mask& mask = call.attention.mask;
   const bool all_see_first_key = !mask.queries.lengths && !mask.keys.lengths &&
                                  !mask.query_offsets && mask.query_offset + mask.window_right >= 0;
-  return {call.deterministic, can_order(call.attention) && all_see_first_key};
+  return {call.deterministic,
+          can_order(call.attention) && all_see_first_key && mask.queries.count <= kMostQueries};
 }
 
 }  // namespace jaxflash::cuda::sm90

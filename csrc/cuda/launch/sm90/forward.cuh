@@ -73,9 +73,6 @@ inline std::optional<ShortItems> short_items_of(const Attention& attention, cons
   const int64_t margin =
       is_banded ? mask.window_left + mask.window_right + kWarpRows - 1 : kOpenWindow;
   int64_t most_tiles = clamped<int64_t>(kItemJobs / heads, 1, least_items / kManyItems);
-#ifdef X_HARNESS
-  if (x_knobs[0]) most_tiles = x_knobs[0];
-#endif
   if (shape.keys > kMostKeys) most_tiles = smaller(most_tiles, (kMostKeys - margin) / kGroupRows);
   if (most_tiles < 1) return {};
   const int rows = kGroupRows * ceil_div(tiles, ceil_div(tiles, static_cast<int>(most_tiles)));
@@ -94,9 +91,6 @@ Status launch_short_forward(const ForwardCall& call, const Prepass& prepass, Sho
                             const Queue& queue) {
   const Shape& shape = call.attention.shape;
   items.groups = smaller(items.rows / kGroupRows * items.heads, Kernel::kMostGroups);
-#ifdef X_HARNESS
-  if (x_knobs[1]) items.groups = x_knobs[1];
-#endif
   ShortParameters parameters{.items = items};
   JAXFLASH_TRY(describe_call<Kernel>(call, prepass.plan, parameters.forward));
   return launch(queue, launchable<short_forward_kernel<Kernel>>,

@@ -28,11 +28,12 @@ struct WideFamily {
     JAXFLASH_TRY(describe<QueryTile>(parameters.query, attention.query, batch, mask.queries));
     JAXFLASH_TRY(
         describe<QueryTile>(parameters.cotangent, call.output_cotangent, batch, mask.queries));
-    JAXFLASH_TRY(
-        schedule_keys(call, Kernel::kKeys, {}, queue.device, prepass.counters, parameters.schedule));
+    JAXFLASH_TRY(schedule_keys(call, Kernel::kKeys, {}, queue.device, prepass.counters,
+                               parameters.schedule));
     return launch(queue, launchable<wide_backward_kernel<Kernel>>,
-                  persistent_blocks(parameters.schedule, queue.device), WarpRoles<Kernel::kGroups>::kThreads,
-                  sizeof(typename Kernel::Shared), parameters);
+                  persistent_blocks(parameters.schedule, queue.device),
+                  WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared),
+                  parameters);
   }
 };
 
