@@ -20,6 +20,8 @@ from tests.support.cases import (
 )
 from tests.support.options import dropout
 
+pytestmark = pytest.mark.one_launch
+
 BACKENDS = ("cpu", "sm90", "sm80", "xla")
 on_each_narrow_kernel = on([(backend, dtype) for backend in BACKENDS for dtype in (BF16, F16)])
 each_narrow_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)

@@ -25,6 +25,8 @@ from tests.support.cases import (
 )
 from tests.support.options import options_for
 
+pytestmark = pytest.mark.one_launch
+
 on_each_range = on([*KERNELS, ("cpu", F16), ("sm90", F16), ("sm80", F16), ("cpu", BF16)])
 
 

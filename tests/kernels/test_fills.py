@@ -27,6 +27,8 @@ from tests.support.cases import (
 )
 from tests.support.options import dropout
 
+pytestmark = pytest.mark.one_launch
+
 each_shape = pytest.mark.parametrize(
     ("queries", "keys"), [(140, 200), (4, 600)], ids=["many_queries", "few_queries"]
 )

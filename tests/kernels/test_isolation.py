@@ -33,6 +33,8 @@ from tests.support.cases import (
 )
 from tests.support.options import dropout
 
+pytestmark = pytest.mark.one_launch
+
 SPOILED = 1  # the id of the document, sequence or request
 OF_QUERIES, OF_KEYS = ("output", "lse", "query", "cotangent"), ("key", "value")
 each_determinism = pytest.mark.parametrize(
