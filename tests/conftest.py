@@ -131,7 +131,7 @@ def device(request, monkeypatch):
     if request.node.get_closest_marker("small_tiles"):
         monkeypatch.setenv("_JAXFLASH_SMALL_TILES", "1")
     if request.node.get_closest_marker("one_launch"):
-        monkeypatch.setattr(calls, "_keys_see", lambda *_: True)
+        monkeypatch.setattr(calls, "_QUERIES_TO_FUSE_WIDE", 0)
     with jax.default_device(chosen):
         yield chosen
 

@@ -12,7 +12,6 @@ import numpy as np
 from jaxflash._core import jax_private, pages
 from jaxflash._core.operands import (
     FP8,
-    OPEN_WINDOW,
     PER_SCORE,
     RESULTS,
     TANGENT,
@@ -44,9 +43,8 @@ _SCRATCH = ("workspace", "query_accumulator")
 _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _ENOUGH_BLOCKS = 512
-# Where fewer queries see a key, several launches of Hopper's backward kernel are faster than one.
+# With fewer for each key, Hopper is faster in three launches than in one, at wide heads.
 _QUERIES_TO_FUSE_WIDE = 1024
-_QUERIES_TO_ORDER = 2048
 _LARGEST_TANGENT_VALUE = 128
 _ARCHITECTURES: dict[str | None, int] = {"sm80": 80, "sm90": 90}
 
@@ -210,28 +208,25 @@ def _accumulates(buffers: Arrays, types: Types, options: Options) -> bool:
     if (
         not {"query_gradient", *_KEY_GRADIENTS} <= types.keys()
         or query.dtype.itemsize != 2
+        or options.deterministic
         or "scale_gradient" in types
         or ("bias_gradient" in types and options.softcap)
     ):
         return False
-    if _is_portable(options):
-        return not options.deterministic
     is_plain = _has_no_options(buffers, options)
     is_narrow = query.shape[3] <= (192 if is_plain else 128) and value.shape[3] <= 128
-    if options.deterministic:
-        has_masks = options.mask_mod or buffers.keys() & {"windows", "query_segments", "mask"}
-        can_order = is_narrow and options.window_left >= OPEN_WINDOW and not has_masks
-        return can_order and _keys_see(_QUERIES_TO_ORDER, query.shape[1], options)
-    is_wide = is_plain and not options.mask_mod
-    return is_narrow or (is_wide and _keys_see(_QUERIES_TO_FUSE_WIDE, query.shape[1], options))
+    if is_narrow or _is_portable(options):
+        return True
+    return is_plain and not options.mask_mod and _is_long(query.shape[1], options)
 
 
-def _keys_see(count: int, queries: int, options: Options) -> bool:
-    """Whether a key is seen by so many queries on average, as far as the static window tells."""
+def _is_long(queries: int, options: Options) -> bool:
+    """Whether enough queries see a key, on average and as far as the static window tells."""
     if not isinstance(queries, int):
         return True
     sides = (min(side, queries) for side in (options.window_left, options.window_right))
-    return queries**2 - sum((queries - side) ** 2 for side in sides) // 2 >= count * queries
+    pairs = queries**2 - sum((queries - side) ** 2 for side in sides) // 2
+    return pairs >= _QUERIES_TO_FUSE_WIDE * queries
 
 
 def _has_no_options(arrays: Arrays, options: Options) -> bool:

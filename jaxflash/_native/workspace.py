@@ -16,7 +16,6 @@ _ROWS_PER_SPLIT = 16
 _KEYS_PER_TILE = 64
 _MOST_SPLITS = 2048
 
-_KEYS_PER_ITEM = 128  # in the backward pass
 _MASK_BLOCK = 64
 _BLOCK_BYTES_PER_TOKEN = 16
 
@@ -38,8 +37,8 @@ def forward(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
 def backward(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     copies = _for_copies(buffers, ("query", "key", "output_cotangent", "lse"))
     masks = _for_masks(buffers) + _for_mods(buffers, mods, *buffers["key"].shape[:2])
-    batch, keys = buffers["key"].shape[:2]
-    progress = 8 * batch * buffers["query"].shape[2] * ceiling(keys, _KEYS_PER_ITEM)
+    batch, _, heads, _ = buffers["query"].shape
+    progress = 8 * batch * heads
     return _bytes(masks + _size_of(buffers["lse"]) + progress + copies)
 
 

@@ -70,7 +70,7 @@ def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
     assert list(forward.results) == [*saved, "workspace"]
     assert list(backward.operands) == [*forward.operands, *saved, "output_cotangent"]
     assert forward.results["workspace"] == "2048xui8"
-    assert backward.results["workspace"] == f"{2048 + 2 * 8 * (1000 * 4 + 8 * 8)}xui8"
+    assert backward.results["workspace"] == f"{2048 + 2 * 8 * (1000 * 4 + 8)}xui8"
     assert forward.attributes["window_right"] == ("0" if is_causal else str(2**40))
     accumulator = f"2x8x1008x{size}xf32" if size <= 128 else None
     assert backward.results.get("query_accumulator") == accumulator
@@ -83,13 +83,10 @@ def test_plain_training_is_two_calls_and_nothing_else(size, is_causal):
         (256, 1024, dict(is_causal=True), False),
         (256, 4096, dict(is_causal=True), True),
         (256, 4096, dict(local_window_size=(512, 0)), False),
-        (128, 2048, dict(is_causal=True, deterministic_backward=True), False),
-        (128, 4096, dict(is_causal=True, deterministic_backward=True), True),
+        (128, 1024, dict(is_causal=True), True),
     ],
 )
-def test_only_long_backward_passes_are_ordered_or_fused_at_wide_heads(
-    size, length, options, is_fused
-):
+def test_only_long_backward_passes_are_fused_at_wide_heads(size, length, options, is_fused):
     backward = native_calls(training_text(types(1, length, size=size), **options))[1]
     assert ("query_accumulator" in backward.results) == is_fused
 

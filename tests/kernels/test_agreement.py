@@ -175,17 +175,12 @@ REPEATS = {"deterministic_backward": True}
         ((136, 128), ALL_THREE, {"softcap": 3.0}, "sm80"),
         *((sizes, ALL_THREE, {}, "sm90 sm80") for sizes in [(200, 64), (64, 136), (256, 256)]),
         ((64, 136), ALL_THREE, {"softcap": 3.0}, "sm80"),
-        ((64, 136), ALL_THREE, REPEATS, ""),
+        ((64, 64), ALL_THREE, REPEATS, ""),
         ((64, 64), (0,), {}, ""),
         ((64, 64), (1, 2), {}, ""),
         ((64, 64), (0, 2), {}, "sm90 sm80"),
         ((64, 64), (0, 1, 2, 3), {}, "sm90 sm80"),
         ((64, 64), (0, 1, 2, 3), {"softcap": 3.0}, ""),
-        ((64, 64), ALL_THREE, REPEATS | {"is_causal": True}, "sm90"),
-        ((64, 64), ALL_THREE, REPEATS | {"local_window_size": 9}, ""),
-        ((64, 64), ALL_THREE, REPEATS | {"local_window_size": np.array(9, np.int32)}, ""),
-        ((64, 64), ALL_THREE, REPEATS | FP8_OPTIONS["segments"], ""),
-        ((64, 64), ALL_THREE, REPEATS | FP8_OPTIONS["mask"], ""),
     ],
 )
 @pytest.mark.one_launch

@@ -108,9 +108,7 @@ def test_errors_name_their_cause(cache, monkeypatch, tmp_path):
         nvrtc.CompilerError, match=r"too old .* capability 99\.0\. Run: .* pip install"
     ):
         own.kernel(SOURCE, "limit<3>", 990)
-    with pytest.raises(
-        nvrtc.CompilerError, match=r'(?s)failed on this .*"absent" is undefined'
-    ):
+    with pytest.raises(nvrtc.CompilerError, match=r'(?s)failed on this .*"absent" is undefined'):
         own.kernel(SOURCE, "absent<3>", 90)
     with pytest.raises(nvrtc.CompilerError, match="lacks the kernels' headers"):
         compiler.Compiler(tmp_path).kernel(SOURCE, "limit<3>", 90)

@@ -1,9 +1,8 @@
 """Every variant of the tensor-core kernels, with the problems that tiles and schedules make hard.
 
 A variant is a set of kernels, a class of head sizes, a dtype and a score path. Its backward pass is
-fused, or split when few gradients are wanted or, on Hopper, when wide heads have options. One that
-must be deterministic is split too, or on Hopper ordered if its mask and its heads allow. Short ones
-are ordered, or fused at wide heads, only under the mark `one_launch`.
+fused, or split when few gradients are wanted, when it must be deterministic or, on Hopper, when
+wide heads have options.
 """
 
 import itertools
@@ -190,7 +189,6 @@ def uneven(name):
 @pytest.mark.heavy
 @each_persistent_variant
 @pytest.mark.parametrize("name", ["full", "causal", "lengths", "general"])
-@pytest.mark.one_launch
 def test_each_block_takes_several_items(backend, sizes, is_split, name):
     inputs = tokens(BF16, batch=5, queries=300, keys=400, **sizes)
     check_copies(backend, 85, inputs, deterministic_backward=is_split, **uneven(name))
@@ -209,7 +207,6 @@ def test_each_block_takes_many_short_items(backend, sizes, is_split):
 @pytest.mark.heavy
 @each_variant
 @pytest.mark.parametrize("count", [65, 130], ids=["half_of_a_group", "whole_group"])
-@pytest.mark.one_launch
 def test_blocks_sum_over_grouped_heads(backend, sizes, is_split, count):
     """With enough tiles of keys to fill the GPU, one block serves several query heads."""
     inputs = tokens(BF16, batch=5, queries=90, keys=400, heads=4, key_heads=1, **sizes)
@@ -238,7 +235,6 @@ def test_the_first_tile_is_the_short_one(backend, sizes, is_split, queries, name
 @pytest.mark.emulate
 @pytest.mark.sanitize
 @variants(["sm90"], [(64, 64), (128, 128), (256, 256)])
-@pytest.mark.one_launch
 def test_a_block_takes_a_second_item(backend, sizes, is_split):
     inputs = tokens(BF16, batch=5, queries=20, keys=30, heads=1, **sizes)
     check_copies(backend, 300, inputs, is_causal=True, deterministic_backward=is_split)
@@ -246,12 +242,11 @@ def test_a_block_takes_a_second_item(backend, sizes, is_split):
 
 @pytest.mark.emulate
 @pytest.mark.sanitize
-@variants(["sm90"], [(64, 64), (128, 128), (192, 128)])
-@pytest.mark.one_launch
+@variants(["sm90"], [(64, 64), (128, 128), (192, 128)], [False])
 def test_the_first_tile_of_keys_stores_for_every_query(backend, sizes, is_split):
     """The offset puts the later tiles' steps out of line with the first's."""
     inputs = tokens(BF16, batch=1, queries=280, keys=400, key_heads=1, **sizes)
-    check(backend, *inputs, is_causal=True, query_offset=23, deterministic_backward=is_split)
+    check(backend, *inputs, is_causal=True, query_offset=23)
 
 
 @pytest.mark.sanitize
@@ -271,15 +266,11 @@ def test_batch_entries_take_turns_on_a_large_bias(backend, sizes, is_split):
 
 
 @pytest.mark.heavy
-@variants(["sm90"], [(64, 64), (128, 128), (192, 128)], [True])
-@pytest.mark.parametrize("name", ["full", "causal_offsets", "lengths", "window", "segments"])
-@pytest.mark.one_launch
-def test_long_chains_of_tiles_repeat_bit_for_bit(backend, sizes, is_split, name):
-    query, key, value = tokens(BF16, queries=3000, heads=6, key_heads=3, **sizes)
-    options = options_for(name, query, key) | dict(deterministic_backward=True)
-    assert (
-        len({run(backend, query, key, value, **options)["query"].tobytes() for _ in range(3)}) == 1
-    )
+@variants(["sm90"], [(64, 64), (128, 128), (192, 128)], [False])
+@pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+def test_many_tiles_of_keys_follow_the_first(backend, sizes, is_split, is_causal):
+    inputs = tokens(BF16, batch=1, queries=1000, heads=2, key_heads=1, **sizes)
+    check_copies(backend, 70, inputs, is_causal=is_causal)
 
 
 @pytest.mark.heavy

@@ -125,9 +125,9 @@ bool is_on_hopper(const Attention& attention, const Device& device) {
 // Whether blocks that own keys can add up the query's gradient too.
 bool can_accumulate(const BackwardCall& call, const Device& device) {
   const Attention& attention = call.attention;
-  if (!uses_tensor_cores(attention) || call.scale_gradient) return false;
+  if (!uses_tensor_cores(attention) || call.deterministic || call.scale_gradient) return false;
   if (call.bias_gradient.data && has_option(attention, kSoftcap)) return false;
-  return is_on_hopper(attention, device) ? sm90::can_accumulate(call) : !call.deterministic;
+  return !is_on_hopper(attention, device) || sm90::can_accumulate(attention);
 }
 
 template <class Call>
@@ -199,9 +199,9 @@ Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_unit
     JAXFLASH_TRY(run_prepasses(call, queue, prepass));
   } else {
     if (!can_accumulate(call, queue.device)) call.query_accumulator = nullptr;
-    const bool may_order = call.query_accumulator && is_on_hopper(attention, queue.device);
-    JAXFLASH_TRY(
-        run_prepasses(call, may_order ? sm90::dq_order_of(call) : DqOrder{}, queue, prepass));
+    const bool orders_dq = call.query_accumulator && is_on_hopper(attention, queue.device) &&
+                           sm90::orders_dq(attention);
+    JAXFLASH_TRY(run_prepasses(call, orders_dq, queue, prepass));
   }
   prepass.plan.mod_blocks = blocks;
   JAXFLASH_TRY(classify_blocks(attention, prepass.plan, queue));

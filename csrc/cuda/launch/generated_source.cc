@@ -43,15 +43,20 @@ struct PrintedProgram {
     text.imbue(std::locale::classic());
     text << "template <class Machine>\nJAXFLASH_DEVICE void run_"
          << (option == kScoreMod ? "score" : "mask") << "_program(Machine& machine) {\n";
-    for (int index = 0; index < program.size; ++index)
-      print(index, program[index], by_pair[index], *call.mods);
+    const std::vector<int> head_loads = find_head_loads(program);
+    for (int index = 0; index < program.size; ++index) {
+      print(index, program[index], by_pair[index], option == kScoreMod ? head_loads[index] : 0,
+            *call.mods);
+    }
     text << "}\n";
   }
 
-  void print(int index, const Instruction& instruction, bool by_pair, const Mods& mods) {
+  void print(int index, const Instruction& instruction, bool by_pair, int head_load,
+             const Mods& mods) {
     int64_t immediate = instruction.arity() < 3 ? instruction.immediate() : 0;
     const char* type = kTypes[static_cast<int>(instruction.type)];
     if (instruction.opcode == Opcode::kLoad && mods.captures[immediate].has_bytes) type = "uint8_t";
+    immediate += Mods::kMaxCaptures * head_load;
     if (instruction.opcode == Opcode::kAccumulate) {
       if (!mods.captures[immediate].gradient) return;
       immediate += Mods::kMaxCaptures * sums++;

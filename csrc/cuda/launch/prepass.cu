@@ -81,7 +81,7 @@ Status run_prepasses(const ForwardCall& call, const Queue& queue, Prepass& prepa
   return run_mask_prepass(call.attention, prepass, queue);
 }
 
-Status run_prepasses(const BackwardCall& call, DqOrder order, const Queue& queue,
+Status run_prepasses(const BackwardCall& call, bool orders_dq, const Queue& queue,
                      Prepass& prepass) {
   const Attention& attention = call.attention;
   const Shape& shape = attention.shape;
@@ -92,15 +92,10 @@ Status run_prepasses(const BackwardCall& call, DqOrder order, const Queue& queue
   prepass = lay_out(attention, true, allocator);
   void* const delta = allocator.take<std::byte>(rows * real_bytes);
   prepass.delta = delta;
-  int64_t progress_count = 0;
-  if (order.is_total || order.first_stores) {
-    const int64_t count = int64_t{shape.batch} * call.key_gradient.heads *
-                          ceil_div(shape.keys, DqOrder::kKeys) * DqOrder::kWriters;
-    if (order.is_total || allocator.room() >= count * sizeof(int)) {
-      order.progress = allocator.take<int>(progress_count = count);
-      prepass.dq_order = order;
-    }
-  }
+  int64_t progress_count = int64_t{shape.batch} * call.key_gradient.heads * DqOrder::kWriters;
+  if (!orders_dq || allocator.room() < progress_count * sizeof(int)) progress_count = 0;
+  int* const progress = progress_count ? allocator.take<int>(progress_count) : nullptr;
+  prepass.dq_order = {progress};
   JAXFLASH_TRY(allocator.check_size());
   prepass.spare = allocator.take_rest();
   prepass.plan.zeroes_hidden_pairs =
@@ -109,11 +104,11 @@ Status run_prepasses(const BackwardCall& call, DqOrder order, const Queue& queue
   JAXFLASH_TRY(
       fill_with_zeros(queue, call.bias_gradient.data, call.bias_gradient.size() * real_bytes));
   const int64_t blocks = ceil_div<int64_t>(rows, kBlockTeams * kTeamRows);
-  const int64_t fours = prepass.dq_order.first_stores ? 0 : accumulator_fours(call);
+  const int64_t fours = progress ? 0 : accumulator_fours(call);
   JAXFLASH_TRY(
       launch(queue.followed(), delta_kernel(attention), blocks, kDeltaThreads, 0,
-             DeltaParameters{call, delta, prepass.counters, order.progress, progress_count, rows,
-                             fours, round_up<int64_t>(ceil_div(fours, blocks), kWarpSize)}));
+             DeltaParameters{call, delta, prepass.counters, progress, progress_count, rows, fours,
+                             round_up<int64_t>(ceil_div(fours, blocks), kWarpSize)}));
   return run_mask_prepass(attention, prepass, queue);
 }
 

@@ -19,8 +19,10 @@ struct Prepass {
 };
 
 // These need B, T, S and N above zero. The second also clears the bias's gradient and the query
-// accumulator, where the call has them. It drops an `order` that only saves time and has no room.
+// accumulator, where the call has them. With `orders_dq` it makes a `DqOrder` instead, if there is
+// room.
 Status run_prepasses(const ForwardCall& call, const Queue& queue, Prepass& prepass);
-Status run_prepasses(const BackwardCall& call, DqOrder order, const Queue& queue, Prepass& prepass);
+Status run_prepasses(const BackwardCall& call, bool orders_dq, const Queue& queue,
+                     Prepass& prepass);
 
 }  // namespace jaxflash::cuda

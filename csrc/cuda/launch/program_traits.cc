@@ -60,6 +60,18 @@ int cost_of(const Program& program, const std::vector<bool>& known) {
   return 1 + costs[kByPair] + larger(costs[kByQuery], costs[kByKey]) / 2;
 }
 
+std::vector<int> find_head_loads(const Program& program) {
+  const std::vector<int> dependence = find_dependence(program);
+  std::vector<int> numbers(program.size);
+  for (int index = program.size - 1, count = 0; index >= 0 && count < kMostHeadLoads; --index) {
+    const Instruction& x = program[index];
+    if (x.form() == Form::kLoad && size_of(x.type) == 4 && dependence[index] == 0) {
+      numbers[index] = ++count;
+    }
+  }
+  return numbers;
+}
+
 ScoreUse find_score_use(const Program& program) {
   std::vector<bool> holds_score(program.size);  // plus terms that do not depend on it
   bool is_shifted = false;

@@ -15,6 +15,9 @@ std::vector<bool> find_by_pair(const Program& program);
 // loads and sums.
 int cost_of(const Program& program, const std::vector<bool>& known);
 
+// Numbers the last few loads that depend on no token: see `kMostHeadLoads`.
+std::vector<int> find_head_loads(const Program& program);
+
 // `kAny` or `kAddsTerm`.
 ScoreUse find_score_use(const Program& program);
 

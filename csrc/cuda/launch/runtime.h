@@ -9,9 +9,6 @@
 
 namespace jaxflash::cuda {
 
-#ifdef X_HARNESS
-inline int x_knobs[4];
-#endif
 struct Device {
   int ordinal = 0;
   int architecture = 0;  // 90 for compute capability 9.0

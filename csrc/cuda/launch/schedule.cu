@@ -21,14 +21,11 @@ bool shares_large_bias(const Attention& attention) {
   return bias.data && bias.batch == 1 && attention.shape.batch > 1 && bias.size() > kCachedElements;
 }
 
-// A tile of keys that follows another should start a few steps after it. Between their starts come
-// those of a section's other heads.
-int heads_for_turns(const Shape& shape, const Schedule& schedule, const DqOrder& order,
-                    const Device& device) {
-  constexpr int kTotalOrderHeads = 24;
+// Under a `DqOrder`, the first tile of keys should start a few steps before its head's others. In
+// between come the first tiles of a section's other heads.
+int heads_for_turns(const Shape& shape, const Schedule& schedule, const Device& device) {
   constexpr int kLeadQueries = 256;
   constexpr int64_t kFewestHeads = 16;
-  if (order.is_total) return kTotalOrderHeads;
   const int64_t queries = int64_t{shape.queries} * schedule.query_heads;
   const int64_t head_bytes = queries * (6 * shape.head_size + 2 * shape.value_size) +
                              int64_t{shape.keys} * 2 * (shape.head_size + shape.value_size);
@@ -107,13 +104,10 @@ Status schedule_keys(const BackwardCall& call, int tile_rows, const DqOrder& ord
   const int sharing = schedule.heads / shape.key_heads;
   schedule.section_heads = smaller(schedule.section_heads, round_up(kMostHeads, sharing));
   if (order.progress) {
-    const int wanted = round_up(heads_for_turns(shape, schedule, order, device), sharing);
+    const int wanted = round_up(heads_for_turns(shape, schedule, device), sharing);
     schedule.section_heads =
         clamped(wanted, schedule.section_heads, schedule.items / schedule.tiles);
   }
-#ifdef X_HARNESS
-  if (x_knobs[0]) schedule.section_heads = smaller(x_knobs[0], schedule.items / schedule.tiles);
-#endif
   return {};
 }
 

@@ -11,7 +11,11 @@ JAXFLASH_DEVICE ModIndices<Range<int32_t>> ranges_of(ModIndices<> corner, int qu
   return {corner.b,
           corner.head,
           corner.position <= last ? Range<int32_t>{corner.position, last} : Range<int32_t>::any(),
-          {corner.key, corner.key + keys - 1}};
+          {corner.key, corner.key + keys - 1},
+          0,
+          {},
+          {},
+          corner.loads};
 }
 
 // A load that may read more than `kLongestScan` elements may give any value.
@@ -40,6 +44,10 @@ struct RangeMachine {
     if constexpr (form_of(kOpcode) == Form::kOutput) {
       if constexpr (std::is_integral_v<T>) result = a;
       return a;
+    } else if constexpr (kOpcode == Opcode::kLoad && kImmediate >= Mods::kMaxCaptures) {
+      // Only a caller that has them bounds a score function.
+      const auto x = bitcast<Loaded<T>>(indices.loads.words[kImmediate / Mods::kMaxCaptures - 1]);
+      return Range<Loaded<T>>::between(x, x);
     } else if constexpr (kOpcode == Opcode::kLoad) {
       if (kByPair) is_uniform &= a.is_single();
       return scan<T>(captures[kImmediate], a);

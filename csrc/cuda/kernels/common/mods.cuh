@@ -42,6 +42,12 @@ struct IndexBase {
   int bits = INT32_MAX;  // for none
 };
 
+// What a score function loads for a whole head. Each load takes two or three trips to L2, which
+// nothing in a step would hide.
+struct HeadLoads {
+  uint32_t words[kMostHeadLoads];
+};
+
 // The functions' arguments, or ranges of the last two.
 template <class Index = int32_t>
 struct ModIndices {
@@ -52,6 +58,8 @@ struct ModIndices {
   int32_t skew = 0;  // the constant part of their difference, among a thread's pairs
   IndexBase position_base;
   IndexBase key_base;
+  HeadLoads loads = {};
+  bool knows_loads = false;
 };
 
 // What an element of a capture is read as.
@@ -182,6 +190,11 @@ struct PairMachine {
       return kImmediate == kQueryLessKey   ? distance
              : kImmediate == kKeyLessQuery ? 0 - distance
                                            : std::fabs(distance);
+    } else if constexpr (kOpcode == Opcode::kLoad && kImmediate >= Mods::kMaxCaptures) {
+      uint32_t& word = indices.loads.words[kImmediate / Mods::kMaxCaptures - 1];
+      if (!indices.knows_loads)
+        word = bitcast<uint32_t>(run<kOpcode, T, kImmediate % Mods::kMaxCaptures>(a));
+      return bitcast<Loaded<T>>(word);
     } else if constexpr (kOpcode == Opcode::kLoad) {
       return element_of<T>(captures[kImmediate], index_in(captures[kImmediate], a));
     } else if constexpr (form_of(kOpcode) == Form::kOutput) {
@@ -258,6 +271,13 @@ JAXFLASH_DEVICE bool mask_mod(const Mask& mask, ModIndices<> indices) {
   PairMachine<Truth> machine{mask.mod, indices};
   run_mask_program(machine);
   return machine.result != 0;
+}
+
+template <class Real = float>
+JAXFLASH_DEVICE HeadLoads head_loads(const Score& score, int b, int head) {
+  PairMachine<Real> machine{score.mod, {b, head}};
+  run_score_program(machine);
+  return machine.indices.loads;
 }
 
 // Its score is `x * factor`.

@@ -22,6 +22,10 @@ enum class ScoreUse {
 // The immediate of that product's Multiply.
 enum AddedProduct { kSlopeFirst = 1, kSlopeSecond = 2, kSubtracted = 4 };
 
+// How many of a score function's loads a kernel keeps, among those that depend on no token. The
+// immediate of the nth, from 1, is `n * Mods::kMaxCaptures` plus its capture's number.
+inline constexpr int kMostHeadLoads = 4;
+
 // The immediate of an Add or a Subtract that takes the score itself. One FMA then applies the
 // score's factor too.
 enum ScoreOperand { kScoreFirst = 1, kScoreSecond };

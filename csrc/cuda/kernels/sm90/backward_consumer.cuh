@@ -88,6 +88,7 @@ class BackwardConsumer {
     const auto& table = shared_.statistics[stage()];
     Scores scores;
     Scores cotangents;
+    const auto early_terms = fetch_bias();
     int flags;
     if constexpr (kOwnsKeys) {
       flags = start_products(scores, cotangents, table.template beginning<0>(),
@@ -112,7 +113,7 @@ class BackwardConsumer {
     const auto hide = [&](Scores& fragment, float filler) {
       if (flags & Step::kPartial) visible.fill_others(fragment, filler);
     };
-    differentiate_products(tile, statistics, hide, scores, cotangents);
+    differentiate_products(tile, early_terms, statistics, hide, scores, cotangents);
     if constexpr (kValueGradient) weights.assign(scores);
     if constexpr (kRowGradient) score_gradients.assign(cotangents);
     if (!kGeneral && __builtin_expect(flags & Step::kPartial && plan.zeroes_hidden_pairs, false)) {
@@ -141,12 +142,19 @@ class BackwardConsumer {
   }
 
   // Turns the two products, which are on their way, into p after dropout and ds.
-  JAXFLASH_DEVICE void differentiate_products(const TileCoord& coord, const auto& statistics,
-                                              auto hide, Scores& scores, Scores& cotangents) const {
+  JAXFLASH_DEVICE void differentiate_products(const TileCoord& coord, const auto& early_terms,
+                                              const auto& statistics, auto hide, Scores& scores,
+                                              Scores& cotangents) {
     const Scalars& scalars = parameters_.scalars;
     constexpr unsigned kOptions = Config::kOptions;
     if constexpr (kGeneral) {
-      const auto terms = LogitTerms::of<kSide>(attention_, scalars, coord);
+      const auto terms = [&] {
+        if constexpr (Config::kFetchesBias) {
+          return early_terms;
+        } else {
+          return terms_at(coord);
+        }
+      }();
       finish_products<0>(scores);
       if constexpr (kRowGradient) pin(cotangents);
       differentiate<Element, kSide, kRowGradient, kValueGradient>(
@@ -165,7 +173,7 @@ class BackwardConsumer {
       restore_probabilities(scores, factor, statistics);
       cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
     } else {
-      const auto terms = LogitTerms::of<kSide, kOptions>(attention_, scalars, coord);
+      const LogitTerms terms = terms_at(coord);
       finish_products<kRowGradient>(scores);
       Scores mod_scores;
       const float factor = make_logits<Element, kSide, kOptions>(
@@ -180,9 +188,31 @@ class BackwardConsumer {
       }
       if constexpr (kOptions == kScoreMod) {
         if (parameters_.plan.zeroes_hidden_pairs) hide(cotangents, 0.0f);
-        differentiate_score_mod<kSide>(parameters_.call, coord, mod_scores, cotangents);
+        differentiate_score_mod<kSide>(parameters_.call, coord, terms.loads, mod_scores,
+                                       cotangents);
       }
     }
+  }
+
+  JAXFLASH_DEVICE auto fetch_bias() {
+    if constexpr (Config::kFetchesBias) {
+      const TileCoord tile = coord();
+      return TermsWithBias<Element, kSide, kColumns>(terms_at(tile), attention_.score, tile);
+    } else {
+      return Nothing{};
+    }
+  }
+
+  JAXFLASH_DEVICE LogitTerms terms_at(const TileCoord& coord) {
+    auto terms = LogitTerms::of<kSide, Config::kOptions>(attention_, parameters_.scalars, coord);
+    if constexpr (Config::kOptions == kScoreMod) {
+      if (first_ || coord.head != loaded_head_) {
+        loads_ = head_loads(attention_.score, coord.b, coord.head);
+        loaded_head_ = coord.head;
+      }
+      terms.loads = loads_;
+    }
+    return terms;
   }
 
   JAXFLASH_DEVICE void add_to_gradients(PackedScores& weights, PackedScores& score_gradients,
@@ -333,6 +363,9 @@ class BackwardConsumer {
   Fragment<Kernel::kValueSize> value_gradient_;
   QueryStatistics<2> row_statistics_{};
   WarpSpans spans_{};
+
+  HeadLoads loads_{};
+  int loaded_head_ = 0;
 
   unsigned item_ = 0;
   unsigned step_ = 0;

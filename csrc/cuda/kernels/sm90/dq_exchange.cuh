@@ -23,7 +23,6 @@ class DqExchange {
   // The warps of a group that hold queries. The others' rows come from memory that nothing writes.
   static constexpr int kRuns = smaller(kQueries / kWarpRows, kGroupWarps);
   static_assert(kSplitsQueries ? kHeadSize == kPatchWidth : kQueries <= kGroupRows);
-  static_assert(kKeys == DqOrder::kKeys);
   using Pieces = float4[kPatchWidth / 8][kWarpSize];
 
  public:

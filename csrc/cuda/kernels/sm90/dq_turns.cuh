@@ -1,9 +1,8 @@
 // How a dQ store warp keeps a `DqOrder`.
 //
-// Every item walks each of its heads' queries from the last to the first, and tells the others how
-// far it has come. Items are claimed in order, so one waits only for blocks that are running. The
-// keys' intervals of queries must all end together and begin in order, as under a causal mask: an
-// item that has ended has then waited for all that a later one can need.
+// Every item walks each of its heads' queries from the last to the first, and the first tile of
+// keys tells the others how far it has come. Items are claimed in order, so one waits only for a
+// block that is running.
 #pragma once
 
 #include "cuda/kernels/common/dq_order.h"
@@ -24,16 +23,15 @@ class DqTurns {
     const TileCoord& coord = step.coord;
     const unsigned head = coord.head / unsigned(schedule_.query_heads);
     if (step.flags & Step::kFirst) {
-      const int tile = coord.row / DqOrder::kKeys;
-      item_ = (coord.b * schedule_.heads + head) * schedule_.tiles + tile;
-      lead_ = order_.is_total ? smaller(tile, 1) : tile;
-      seen_ = lead_ ? 0 : kEnd;
+      head_ = coord.b * schedule_.heads + head;
+      stores_ = coord.row == 0;
+      seen_ = stores_ ? kEnd : 0;
     }
     const int runs = ceil_div(queries_, kWarpRows);
     position_ = (coord.head - head * schedule_.query_heads + 1) * runs - coord.column / kWarpRows;
   }
 
-  JAXFLASH_DEVICE bool stores() const { return order_.first_stores && lead_ == 0; }
+  JAXFLASH_DEVICE bool stores() const { return stores_; }
 
   JAXFLASH_DEVICE void wait() {
     if (seen_ >= position_) return;
@@ -46,7 +44,7 @@ class DqTurns {
     int found;
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
                  : "=r"(found)
-                 : "l"(progress_of(item_ - lead_, lane_index() % DqOrder::kWriters))
+                 : "l"(progress_of(lane_index() % DqOrder::kWriters))
                  : "memory");
     seen_ = __reduce_min_sync(kAllLanes, found);
     fence_global_proxy();
@@ -54,11 +52,11 @@ class DqTurns {
 
   // Once the step's copies have started.
   JAXFLASH_DEVICE void pass(bool is_last) {
-    if (!order_.is_total && !stores()) return;
+    if (!stores_) return;
     await_stores();
     __syncwarp();
     if (lane_index() != 0) return;
-    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(progress_of(item_, writer_)),
+    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(progress_of(writer_)),
                  "r"(is_last ? kEnd : position_)
                  : "memory");
   }
@@ -66,18 +64,18 @@ class DqTurns {
  private:
   static constexpr int kEnd = INT32_MAX;
 
-  JAXFLASH_DEVICE size_t progress_of(unsigned item, int writer) const {
-    return __cvta_generic_to_global(order_.progress + item * DqOrder::kWriters + writer);
+  JAXFLASH_DEVICE size_t progress_of(int writer) const {
+    return __cvta_generic_to_global(order_.progress + head_ * DqOrder::kWriters + writer);
   }
 
   const DqOrder& order_;
   const Schedule& schedule_;
   const int& queries_;
   const int writer_;
-  int item_ = 0;
-  int lead_ = 0;      // how many items earlier is the one that it follows, if any
+  unsigned head_ = 0;  // across the batch
+  bool stores_ = false;
   int position_ = 0;  // in runs of queries, over all of the item's heads
-  int seen_ = kEnd;   // that other item's position
+  int seen_ = kEnd;   // the first tile's position
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -78,12 +78,13 @@ class ForwardConsumer {
           shared_.steps.visible(attention_.mask, parameters_.plan, spans_, step_, flags, warp_);
     }
     if (first) terms_ = LogitTerms::of<kSide, kOptions>(attention_, parameters_.scalars, coord());
+    const auto terms = fetch_bias();
     next_flags_ = shared_.steps.wait(step_ + 1);
     if (flags & Step::kLast) spans_ = spans_of(step_ + 1);
 
     finish_qk(scores);
     if (flags & Step::kLast) shared_.query_pipelines[group_].consumer_release(item_++);
-    apply_score_rule(scores);
+    apply_score_rule(scores, terms);
     if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
     if (!try_softmax(!first && softmax_.is_settled(), linear_exponents(scores, factor_))) {
       if (first) {
@@ -139,20 +140,20 @@ class ForwardConsumer {
         return try_shortcut(scores, alibi.exponents(scores, factor_));
     } else if constexpr (kOptions == kScoreMod && kHasProductExponents) {
       const auto exponents =
-          product_exponents(attention_, coord(), parameters_.scalars.scale, scores);
+          product_exponents(attention_, coord(), terms_.loads, parameters_.scalars.scale, scores);
       finish_qk(scores);
       return try_shortcut(scores, exponents);
     } else {
       finish_qk(scores);
     }
-    apply_score_rule(scores);
+    apply_score_rule(scores, terms_);
     return try_softmax(true, linear_exponents(scores, factor_));
   }
 
   // For an option that the exponents can take in fewer instructions than the rule.
   JAXFLASH_DEVICE bool try_shortcut(Scores& scores, auto exponents) {
     if (__builtin_expect(try_softmax(true, exponents), true)) return true;
-    apply_score_rule(scores);
+    apply_score_rule(scores, terms_);
     return false;
   }
 
@@ -195,9 +196,17 @@ class ForwardConsumer {
     shared_.pipeline.consumer_release(step_);
   }
 
-  JAXFLASH_DEVICE void apply_score_rule(Scores& scores) {
+  JAXFLASH_DEVICE auto fetch_bias() const {
+    if constexpr (Config::kFetchesBias) {
+      return TermsWithBias<Element, kSide, Kernel::kColumns>(terms_, attention_.score, coord());
+    } else {
+      return terms_;
+    }
+  }
+
+  JAXFLASH_DEVICE void apply_score_rule(Scores& scores, const auto& terms) {
     const float factor = make_logits<Element, kSide, kOptions>(attention_, parameters_.scalars,
-                                                               terms_, coord(), scores);
+                                                               terms, coord(), scores);
     if constexpr (Config::kGeneral) factor_ = factor;
   }
 

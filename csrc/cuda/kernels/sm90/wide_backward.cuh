@@ -41,17 +41,6 @@ class WideProducers {
       load(shared_.query_pipeline, step, shared_.queries[step % 2], parameters_.query, queries);
       // The cotangents' one buffer comes free only shortly before they are needed.
       if (elected()) Kernel::QueryTile::prefetch_to_l2(parameters_.cotangent, queries);
-#ifdef X_STAT
-      if (lane_index() < 4) {
-        const int64_t at = attention_.shape.row_offset(
-            coord.b, coord.head,
-            smaller(coord.column + lane_index() % 2 * 32, attention_.shape.queries - 1));
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(
-            (lane_index() < 2 ? parameters_.delta
-                              : static_cast<const float*>(parameters_.call.lse)) +
-            at));
-      }
-#endif
       __syncwarp();
       const bool is_first = next.flags & Step::kFirst;
       if (is_first)

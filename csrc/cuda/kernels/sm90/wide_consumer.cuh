@@ -15,13 +15,6 @@
 #include "cuda/kernels/tile/dq_accumulator.cuh"
 #include "cuda/kernels/tile/statistics.cuh"
 
-#ifdef X_AHEAD
-#define X_FETCH fetch();
-#define X_FLAGS flags_
-#else
-#define X_FETCH
-#define X_FLAGS in_uniform_register(shared_.steps.flags_of(step_))
-#endif
 namespace jaxflash::cuda::sm90 {
 
 template <class Kernel, bool kOwnsValues>
@@ -96,11 +89,10 @@ class WideConsumer {
 
   // Each of these two gives the step's flags.
   JAXFLASH_DEVICE int share_weights() {
-    X_FETCH
     Pairs scores;
     shared_.query_pipeline.consumer_wait(step_);
     start_dot_products<Element>(scores, queries(), 0, shared_.keys);
-    const int flags = X_FLAGS;
+    const int flags = in_uniform_register(shared_.steps.flags_of(step_));
     const TileCoord here = coord(step_);
     QueryStatistics<2> statistics;
     statistics.load(call_, parameters_.delta, here, here.row + row_in_warp(0), 8);
@@ -117,11 +109,10 @@ class WideConsumer {
   }
 
   JAXFLASH_DEVICE int share_gradients() {
-    X_FETCH
     Pairs cotangents;
     shared_.cotangent_pipeline.consumer_wait(step_);
     start_dot_products<Element>(cotangents, shared_.cotangents, 0, shared_.values);
-    const int flags = X_FLAGS;
+    const int flags = in_uniform_register(shared_.steps.flags_of(step_));
     const TileCoord here = coord(step_);
     QueryStatistics<2> statistics;
     statistics.load(call_, parameters_.delta, here, here.row + row_in_warp(0), 8);
@@ -247,11 +238,7 @@ class WideConsumer {
 
   // The scheduler's rows are keys, and this warp's are queries.
   JAXFLASH_DEVICE TileCoord coord(unsigned step) const {
-#ifdef X_AHEAD
-    const TileCoord tile = step == step_ ? tile_ : before_;
-#else
     const TileCoord tile = shared_.steps.coord_of(step);
-#endif
     return {tile.b, tile.head, tile.column + warp_ * kWarpRows, tile.row};
   }
 
@@ -271,17 +258,6 @@ class WideConsumer {
 
   Pairs sums_[kPanels];  // the transposed gradient, by panels of the head
   unsigned item_ = 0;
-#ifdef X_AHEAD
-  TileCoord tile_, before_;
-  int flags_;
-  JAXFLASH_DEVICE void fetch() {
-    before_ = tile_;
-    flags_ = in_uniform_register(shared_.steps.wait(step_));
-    const TileCoord t = shared_.steps.coord_of(step_);
-    tile_ = {in_uniform_register(t.b), in_uniform_register(t.head), in_uniform_register(t.row),
-             in_uniform_register(t.column)};
-  }
-#endif
   unsigned step_ = 0;
 };
 

@@ -32,6 +32,61 @@ class BiasTile {
     }
   }
 
+  // For an array of 16 bits, `read` can come in two steps, between which its loads are in flight.
+  struct Words {
+    uint32_t words[kSide == Side::kQueries ? kColumns / 32 * 8 : kColumns / 2];
+  };
+
+  JAXFLASH_DEVICE bool can_fetch() const {
+    return kRowsAreQueries ? in_pieces_ && kColumns % 32 == 0 : is_whole_;
+  }
+
+  // Where rows are queries, each whole 32 columns come as 16 bytes a lane: a quarter of the loads.
+  JAXFLASH_DEVICE Words fetch() const {
+    Words found;
+    if constexpr (kRowsAreQueries) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 32 * 2; ++i) {
+        uint32_t* const four = found.words + 4 * i;
+        asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                     : "l"(rows_[i % 2] + column_ + 3 * lane_column() + i / 2 * 32));
+      }
+    } else {
+      each_in_whole([&](const Element* element, int half, int slot) {
+        asm volatile("ld.global.nc.u16 %0, [%1];"
+                     : "=r"(found.words[2 * slot + half])
+                     : "l"(element));
+      });
+    }
+    return found;
+  }
+
+  template <class Visit>
+  JAXFLASH_DEVICE static void read(const Words& found, Visit visit) {
+    using Pair = Packet<Element, 2>;
+    if constexpr (kRowsAreQueries) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 32 * 2; ++i) {
+        const uint32_t* const four = found.words + 4 * i;
+        uint32_t words[] = {four[0], four[1], four[2], four[3]};
+        quad_transpose(words);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const auto& pair = reinterpret_cast<const Pair&>(words[j]);
+          visit(pair.elements[0], i % 2, i / 2 * 8 + 2 * j);
+          visit(pair.elements[1], i % 2, i / 2 * 8 + 2 * j + 1);
+        }
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) {
+        const uint32_t word = found.words[i];
+        visit(reinterpret_cast<const Pair&>(word).elements[0], i % 2, i / 2);
+      }
+    }
+  }
+
   // Calls `visit(element, half, slot)`, unrolled.
   template <class Visit>
   JAXFLASH_DEVICE void read(Visit visit) const {
@@ -44,7 +99,7 @@ class BiasTile {
     if constexpr (kRowsAreQueries && sizeof(Element) == 2 && kColumns >= 32) {
       if (in_pieces_) {
         each_pair<kColumns / 32 * 8>(read_pair);
-        return read_pieces(visit);
+        return read(fetch(), visit);
       }
     }
     if (kRowsAreQueries && paired_) {
@@ -101,29 +156,6 @@ class BiasTile {
     for (int slot = kFirstSlot; slot < Fragment<kColumns>::kSlots; slot += 2) {
       visit(0, slot);
       visit(1, slot);
-    }
-  }
-
-  // Reads each whole 32 columns as 16 bytes a lane, dealt out in the quad: a quarter of the loads.
-  template <class Visit>
-  JAXFLASH_DEVICE void read_pieces(Visit visit) const {
-    uint4 pieces[kColumns / 32][2];
-#pragma unroll
-    for (int i = 0; i < kColumns / 32 * 2; ++i) {
-      pieces[i / 2][i % 2] = __ldg(
-          reinterpret_cast<const uint4*>(rows_[i % 2] + column_ + 3 * lane_column()) + i / 2 * 4);
-    }
-#pragma unroll
-    for (int i = 0; i < kColumns / 32 * 2; ++i) {
-      const uint4 piece = pieces[i / 2][i % 2];
-      uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-      quad_transpose(words);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const auto& pair = reinterpret_cast<const Packet<Element, 2>&>(words[j]);
-        visit(pair.elements[0], i % 2, i / 2 * 8 + 2 * j);
-        visit(pair.elements[1], i % 2, i / 2 * 8 + 2 * j + 1);
-      }
     }
   }
 

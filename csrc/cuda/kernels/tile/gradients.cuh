@@ -14,7 +14,7 @@ template <class Element, Side kSide, bool kCotangents, bool kWeights, int kColum
           class Statistics, class Hide>
 JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
                                    const Scalars& scalars, const TileCoord& coord,
-                                   const LogitTerms& terms, const Statistics& statistics, Hide hide,
+                                   const auto& terms, const Statistics& statistics, Hide hide,
                                    Fragment<kColumns>& scores, Fragment<kColumns>& cotangents) {
   const Attention& attention = call.attention;
   // The bias comes after the cap, so a launch for its gradient leaves the cap's slope out.
@@ -56,7 +56,7 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
     if constexpr (kCotangents) hide(cotangents, 0.0f);
   }
   if constexpr (kHasScoreMod && kCotangents) {
-    differentiate_score_mod<kSide>(call, coord, mod_scores, cotangents);
+    differentiate_score_mod<kSide>(call, coord, terms.loads, mod_scores, cotangents);
     if (kCertainOptions & kSoftcap && !for_bias) {
       cotangents.each([&](float& x, int half, int slot) { x *= slopes(half, slot); });
     }

@@ -38,6 +38,7 @@ struct LogitTerms {
   int column;
   float distances[2];  // of each half's first slot, in a tile that starts at `column`
   int64_t bias_plane;
+  HeadLoads loads;
 
   JAXFLASH_DEVICE float distance_at(int tile_column, int half) const {
     return distances[half] + static_cast<float>(tile_column - column);
@@ -51,6 +52,7 @@ struct LogitTerms {
     if (rule.template has<kBias>())
       terms.bias_plane = attention.score.bias.plane_index(coord.b, coord.head);
     terms.head = rule.head_terms(coord.b, coord.head);
+    if constexpr (kHasScoreMod) terms.loads = head_loads(attention.score, coord.b, coord.head);
     if (!rule.needs_distances()) return terms;
     terms.column = coord.column;
     const int last_row = attention.mask.tokens<kSide>().count - 1;
@@ -64,8 +66,27 @@ struct LogitTerms {
   }
 };
 
+// A tile's terms, and its bias if that has 16 bits and no ragged edge. A kernel with registers to
+// spare makes these before its dot products have ended.
+template <class Element, Side kSide, int kColumns>
+struct TermsWithBias : LogitTerms {
+  using Tile = BiasTile<Element, kSide, kColumns>;
+
+  bool has_words = false;
+  typename Tile::Words words{};  // Left undefined, they would hold registers all the time.
+
+  JAXFLASH_DEVICE TermsWithBias(const LogitTerms& terms, const Score& score, const TileCoord& coord)
+      : LogitTerms(terms) {
+    if (!(kPossibleOptions & kBias) || !score.bias.data || score.bias_dtype == DType::kFloat32)
+      return;
+    const Tile tile(score.bias, bias_plane, coord);
+    has_words = tile.can_fetch();
+    if (has_words) words = tile.fetch();
+  }
+};
+
 // The exponential multiplies anyway, so the rule's last factor is free.
-template <class Element, Side kSide, int kColumns, class OnSlope>
+template <class Element, Side kSide, int kColumns, class Terms, class OnSlope>
 struct FragmentPairs {
   using Math = FastMath;
   static constexpr bool kDefersFactor = true;
@@ -77,7 +98,7 @@ struct FragmentPairs {
 
   Fragment<kColumns>& scores;
   const Attention& attention;
-  const LogitTerms& terms;
+  const Terms& terms;
   const TileCoord& coord;
   float factor;
   OnSlope on_slope;
@@ -94,6 +115,9 @@ struct FragmentPairs {
     const auto add = [&](auto bias, int half, int slot) {
       visit(scores(half, slot), static_cast<float>(bias));
     };
+    if constexpr (requires { terms.words; }) {
+      if (terms.has_words) return Terms::Tile::read(terms.words, add);
+    }
     if (score.bias_dtype == DType::kFloat32) {
       BiasTile<float, kSide, kColumns>(score.bias, terms.bias_plane, coord).read(add);
     } else {
@@ -116,7 +140,7 @@ struct FragmentPairs {
       mod_scores->each(
           [&](float& x, int half, int slot) { x = __fmul_rn(scores(half, slot), by); });
     }
-    cuda::apply_score_mod<kSide>(attention, coord, by, scores);
+    cuda::apply_score_mod<kSide>(attention, coord, terms.loads, by, scores);
   }
 };
 
@@ -128,14 +152,14 @@ struct IgnoreSlope {
 // `on_slope(slope, half, slot)` if the logits have slopes, and leaves what a score function was
 // given in `mod_scores`.
 template <class Element, Side kSide, unsigned kOptions = kAnyOptions, int kColumns,
-          class OnSlope = IgnoreSlope>
+          class Terms = LogitTerms, class OnSlope = IgnoreSlope>
 JAXFLASH_DEVICE float make_logits(const Attention& attention, const Scalars& scalars,
-                                  const LogitTerms& terms, const TileCoord& coord,
+                                  const Terms& terms, const TileCoord& coord,
                                   Fragment<kColumns>& scores, OnSlope on_slope = {},
                                   Fragment<kColumns>* mod_scores = nullptr) {
   const float scale = kOptions == kAnyOptions ? terms.scale : scalars.scale;
-  return ScoreRule<float, kOptions>(attention,
-                                    scalars)(FragmentPairs<Element, kSide, kColumns, OnSlope>{
+  return ScoreRule<float, kOptions>(
+      attention, scalars)(FragmentPairs<Element, kSide, kColumns, Terms, OnSlope>{
       scores, attention, terms, coord, scale, on_slope, mod_scores});
 }
 

@@ -32,6 +32,12 @@ class FragmentIndices {
     if (!kOwnsQueries || kAlignment > 1) first_.key_base = kOwnsQueries ? columns : rows;
   }
 
+  JAXFLASH_DEVICE FragmentIndices(const Mask& mask, const TileCoord& coord, const HeadLoads& loads)
+      : FragmentIndices(mask, coord) {
+    first_.loads = loads;
+    first_.knows_loads = true;
+  }
+
   JAXFLASH_DEVICE ModIndices<> at(int half, int slot) const {
     const int row = 8 * half;
     const int column = slot_column(slot);
@@ -41,7 +47,9 @@ class FragmentIndices {
             first_.key + (kOwnsQueries ? column : row),
             kOwnsQueries ? row - column : column - row,
             first_.position_base,
-            first_.key_base};
+            first_.key_base,
+            first_.loads,
+            first_.knows_loads};
   }
 
  private:
@@ -81,9 +89,9 @@ JAXFLASH_DEVICE void update_each(Fragment<kColumns>& values, Fragment<kColumns> 
 // distances has one index in most tiles, which then need none of the arithmetic that leads to it.
 template <Side kSide, class Bounder = RangeMachine<1>, int kColumns, class Update>
 JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& coord,
-                                  Fragment<kColumns>& values, const Fragment<kColumns>& others,
-                                  Update update) {
-  const FragmentIndices<kSide> indices(attention.mask, coord);
+                                  const HeadLoads& loads, Fragment<kColumns>& values,
+                                  const Fragment<kColumns>& others, Update update) {
+  const FragmentIndices<kSide> indices(attention.mask, coord, loads);
   const auto with = [&](auto run) {
     return [&, run](float value, float other, int half, int slot) {
       return update(value, other, indices.at(half, slot), run);
@@ -92,9 +100,15 @@ JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& c
   if constexpr (JAXFLASH_UNIFORM_COST > 0) {
     constexpr bool kOwnsQueries = kSide == Side::kQueries;
     const ModIndices<> corner{
-        coord.b, coord.head,
+        coord.b,
+        coord.head,
         attention.mask.position(coord.b, kOwnsQueries ? coord.row : coord.column),
-        kOwnsQueries ? coord.column : coord.row};
+        kOwnsQueries ? coord.column : coord.row,
+        0,
+        {},
+        {},
+        loads,
+        true};
     Bounder machine{attention.score.mod, ranges_of(corner, kOwnsQueries ? kWarpRows : kColumns,
                                                    kOwnsQueries ? kColumns : kWarpRows)};
     run_score_program(machine);
@@ -106,8 +120,9 @@ JAXFLASH_DEVICE void update_pairs(const Attention& attention, const TileCoord& c
 
 template <Side kSide, int kColumns>
 JAXFLASH_DEVICE void apply_score_mod(const Attention& attention, const TileCoord& coord,
-                                     float factor, Fragment<kColumns>& scores) {
-  update_pairs<kSide>(attention, coord, scores, scores,
+                                     const HeadLoads& loads, float factor,
+                                     Fragment<kColumns>& scores) {
+  update_pairs<kSide>(attention, coord, loads, scores, scores,
                       [&](float x, float, auto indices, auto run) {
                         return score_mod(attention.score, indices, x, factor, run);
                       });
@@ -121,8 +136,9 @@ inline constexpr bool kHasProductExponents = kScoreUse == ScoreUse::kAddsProduct
 // For `OnlineSoftmax::try_weights`. The slope takes the factor log2(e), so a pair costs two FMAs.
 template <int kColumns>
 JAXFLASH_DEVICE auto product_exponents(const Attention& attention, const TileCoord& coord,
-                                       float factor, const Fragment<kColumns>& scores) {
-  const FragmentIndices<Side::kQueries> indices(attention.mask, coord);
+                                       const HeadLoads& loads, float factor,
+                                       const Fragment<kColumns>& scores) {
+  const FragmentIndices<Side::kQueries> indices(attention.mask, coord, loads);
   return [&attention, &scores, indices, factor](int half, int slot, float offset) {
     PairMachine<decltype(scores(0, 0))> machine{attention.score.mod, indices.at(half, slot)};
     run_score_program(machine);
@@ -134,10 +150,11 @@ JAXFLASH_DEVICE auto product_exponents(const Attention& attention, const TileCoo
 // Turns the logits' cotangents into those of the function's `scores`.
 template <Side kSide, int kColumns>
 JAXFLASH_DEVICE void differentiate_score_mod(const BackwardCall& call, const TileCoord& coord,
+                                             const HeadLoads& loads,
                                              const Fragment<kColumns>& scores,
                                              Fragment<kColumns>& cotangents) {
   GradientRuns<float> sums{call.adds_to_captures};
-  update_pairs<kSide>(call.attention, coord, cotangents, scores,
+  update_pairs<kSide>(call.attention, coord, loads, cotangents, scores,
                       [&](float cotangent, float x, auto indices, auto run) {
                         return differentiate_score_mod(call.attention.score, indices, x, cotangent,
                                                        sums, run);

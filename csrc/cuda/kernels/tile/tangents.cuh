@@ -40,9 +40,10 @@ class TangentRows {
     const Attention& attention = call.attention;
     float factor = scalars.scale;
     Scores mod_scores;
+    LogitTerms terms{};
     if constexpr (kGeneral) {
       await_tangents();
-      const auto terms = LogitTerms::of<kSide>(attention, scalars, coord);
+      terms = LogitTerms::of<kSide>(attention, scalars, coord);
       const auto on_slope = [&](float slope, int half, int slot) { tangents(half, slot) *= slope; };
       factor = make_logits<Element, kSide>(attention, scalars, terms, coord, scores, on_slope,
                                            &mod_scores);
@@ -54,7 +55,8 @@ class TangentRows {
       tangents.each([&](float& x, int half, int slot) { x = scores(half, slot) == 0 ? 0.0f : x; });
     }
     // A function of one number has the same derivative in both modes.
-    if constexpr (kHasScoreMod) differentiate_score_mod<kSide>(call, coord, mod_scores, tangents);
+    if constexpr (kHasScoreMod)
+      differentiate_score_mod<kSide>(call, coord, terms.loads, mod_scores, tangents);
   }
 
   // Gives a step's weights, after dropout. The caller then adds `centered v + weights dv` to

@@ -19,28 +19,20 @@ inline bool can_pair(const Attention& attention) {
                   kernel_options(attention) == 0);
 }
 
-// Whether the kernel and the mask allow a `DqOrder`: see cuda/kernels/sm90/dq_turns.cuh.
-inline bool can_order(const Attention& attention) {
-  const Mask& mask = attention.mask;
-  return can_pair(attention) && mask.window_left >= kOpenWindow && !mask.windows &&
-         !mask.queries.segments && !mask.array.data && !mask.mod;
-}
-
 // Whether blocks that own keys can add up the query's gradient too.
-inline bool can_accumulate(const BackwardCall& call) {
-  const Attention& attention = call.attention;
-  if (call.deterministic) return can_order(attention);
+inline bool can_accumulate(const Attention& attention) {
   return can_pair(attention) || options_of(attention) == 0;
 }
 
-// For a call with a query accumulator.
-inline DqOrder dq_order_of(const BackwardCall& call) {
-  constexpr int kMostQueries = 8192;  // Beyond, clearing the accumulator costs less than waiting.
-  const Mask& mask = call.attention.mask;
-  const bool all_see_first_key = !mask.queries.lengths && !mask.keys.lengths &&
-                                 !mask.query_offsets && mask.query_offset + mask.window_right >= 0;
-  return {call.deterministic,
-          can_order(call.attention) && all_see_first_key && mask.queries.count <= kMostQueries};
+// Whether a call with a query accumulator gets a `DqOrder`.
+inline bool orders_dq(const Attention& attention) {
+  constexpr int kMostQueries = 2048;  // Beyond, clearing the accumulator costs less than waiting.
+  const Mask& mask = attention.mask;
+  const bool has_arrays = mask.queries.lengths || mask.keys.lengths || mask.query_offsets ||
+                          mask.windows || mask.queries.segments || mask.array.data || mask.mod;
+  const bool all_see_first_key =
+      !has_arrays && mask.window_left >= kOpenWindow && mask.query_offset + mask.window_right >= 0;
+  return can_pair(attention) && all_see_first_key && mask.queries.count <= kMostQueries;
 }
 
 }  // namespace jaxflash::cuda::sm90
