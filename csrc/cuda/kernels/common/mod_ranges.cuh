@@ -12,7 +12,7 @@ JAXFLASH_DEVICE ModIndices<Range<int32_t>> ranges_of(ModIndices<> corner, int qu
           corner.head,
           corner.position <= last ? Range<int32_t>{corner.position, last} : Range<int32_t>::any(),
           {corner.key, corner.key + keys - 1},
-          0,
+          {},
           {},
           {},
           corner.loads};

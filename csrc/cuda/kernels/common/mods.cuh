@@ -42,6 +42,13 @@ struct IndexBase {
   int bits = INT32_MAX;  // for none
 };
 
+// A position less a key, as the part that all of a thread's pairs share, and a constant.
+struct SplitDistance {
+  bool is_known = false;
+  int32_t shared = 0;
+  int32_t skew = 0;
+};
+
 // What a score function loads for a whole head. Each load takes two or three trips to L2, which
 // nothing in a step would hide.
 struct HeadLoads {
@@ -55,7 +62,7 @@ struct ModIndices {
   int32_t head;
   Index position;
   Index key;
-  int32_t skew = 0;  // the constant part of their difference, among a thread's pairs
+  SplitDistance distance;
   IndexBase position_base;
   IndexBase key_base;
   HeadLoads loads = {};
@@ -186,7 +193,9 @@ struct PairMachine {
       if (base.bits <= kBits) a = base.value;
       return kOpcode == Opcode::kDivide ? a >> kBits : a < b;
     } else if constexpr (kOpcode == Opcode::kConvert && kImmediate) {
-      const T distance = T(indices.position - indices.key - indices.skew) + T(indices.skew);
+      const SplitDistance split = indices.distance;
+      const T distance =
+          split.is_known ? T(split.shared) + T(split.skew) : T(indices.position - indices.key);
       return kImmediate == kQueryLessKey   ? distance
              : kImmediate == kKeyLessQuery ? 0 - distance
                                            : std::fabs(distance);

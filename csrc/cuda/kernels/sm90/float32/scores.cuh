@@ -9,7 +9,7 @@ namespace jaxflash::cuda::sm90::float32 {
 
 // Each logit is rounded by itself, as in the FMA kernels.
 template <Side kSide, int kColumns, class OnSlope>
-struct PrecisePairs : FragmentPairs<float, kSide, kColumns, OnSlope> {
+struct PrecisePairs : FragmentPairs<float, kSide, kColumns, LogitTerms, OnSlope> {
   using Math = FullMath;
   static constexpr bool kDefersFactor = false;
 };
