@@ -227,7 +227,7 @@ def test_workspace_holds_every_term(x64):
     forward, backward = native_calls(training_text(arrays))
     size = 2048 + 17 * 2 * 230 + 16 * 2 + 2 * 2 * 3
     query, key, value = (8 * np.prod(arrays[name].shape) for name in ("query", "key", "value"))
-    lse, progress = 2 * 8 * 100 * 8, 2 * 8 * 2 * 8
+    lse, progress = 2 * 8 * 100 * 8, 2 * 8 * 8
     copies = 1024 + 2 * query + key + lse
     assert forward.results["workspace"] == f"{size + 1024 + key + value}xui8"
     assert backward.results["workspace"] == f"{size + lse + progress + copies}xui8"

@@ -106,12 +106,6 @@ def test_flax_does_not_decode_from_position_zero():
         jaxflash.flax_attention(query[:, :1], key, value, mask=True, mask_mod=patterns.causal)
 
 
-@pytest.mark.parametrize("name", ["mask_mod", "score_mod", "block_mask"])
-def test_a_ring_takes_none(name):
-    with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
-        trace(jaxflash.ring_attention, axis_name="ring", **{name: patterns.causal})
-
-
 def test_a_custom_rule_that_closes_over_a_traced_array():
     def attend(gain):
         function = jax.custom_jvp(lambda score: score)

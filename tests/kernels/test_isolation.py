@@ -231,7 +231,7 @@ def packed_call(backend, dtype, layout, size=32, is_causal=True, **options):
         *inputs,
         is_causal=is_causal,
         segment_ids=tuple(np.where(x < len(bounds[0]) - 1, x, -1)[None] for x in ids),
-        query_offset=np.append((bounds[1] - bounds[0])[1:], 0)[ids[0]][None],
+        query_offset=np.pad((bounds[1] - bounds[0])[1:], (0, 1))[ids[0]][None],
     )
     call = prepare(function, arguments | options, TOKENS, arrays["cotangent"], None)
     names = ("output", "lse", *TOKENS)

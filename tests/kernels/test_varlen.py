@@ -43,7 +43,7 @@ def as_dense(inputs, query_bounds, key_bounds):
     )
     return dict(
         segment_ids=(of_query, of_key),
-        query_offset=np.append(key_bounds[1:] - query_bounds[1:], 0)[of_query],
+        query_offset=np.pad(key_bounds[1:] - query_bounds[1:], (0, 1))[of_query],
         query_seq_lengths=query_bounds[-1:],
         key_value_seq_lengths=key_bounds[-1:],
     )
