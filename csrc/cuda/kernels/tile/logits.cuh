@@ -115,7 +115,7 @@ struct FragmentPairs {
     const auto add = [&](auto bias, int half, int slot) {
       visit(scores(half, slot), static_cast<float>(bias));
     };
-    if constexpr (requires { terms.words; }) {
+    if constexpr (!std::is_same_v<Terms, LogitTerms>) {  // NVRTC 12.1 gets a `requires` wrong.
       if (terms.has_words) return Terms::Tile::read(terms.words, add);
     }
     if (score.bias_dtype == DType::kFloat32) {
