@@ -69,10 +69,10 @@ def _examine_unseen_gpus(report: Report, driver: cuda_driver.Driver) -> None:
         report.fact("left out by", f"JAX_PLATFORMS={platforms}")
         return
 
-    extra, pip = cuda_driver.cuda_extra(driver), PIP
-    remedy = f"{pip} install 'jax[{extra}]'"
+    extra = cuda_driver.cuda_extra(driver)
+    remedy = f"{PIP} install 'jax[{extra}]'"
     if (other := loader.installed_cuda_extra()) not in (None, extra):
-        remedy = f"{pip} uninstall jax-{other}-plugin jax-{other}-pjrt && {remedy}"
+        remedy = f"{PIP} uninstall jax-{other}-plugin jax-{other}-pjrt && {remedy}"
     update = "Update the driver to release 525 or later. " if driver.cuda[0] < 12 else ""
     report.problem(
         f"The driver shows a GPU, but JAX does not: {complaint}\n"

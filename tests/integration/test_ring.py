@@ -12,17 +12,16 @@ from jaxflash import BlockMask, ring_attention
 from tests.support.cases import BF16, DROPOUT_KEY, F16, F32, F64, TOKENS, coin, tokens
 from tests.support.programs import make_mesh
 from tests.support.rings import (
+    LENGTH,
     SLICED,
     check_ring,
     documents,
     ring_mesh,
+    small,
     whole,
     with_leading_axis,
     with_shard_map,
 )
-
-LENGTH = 96
-small = partial(tokens, queries=LENGTH, heads=4, key_heads=2, size=16, value_size=8)
 
 EVERYTHING = dict(local_window_size=(40, 13), segment_ids=documents(LENGTH), softcap=2.0)
 OPTIONS = {

@@ -23,20 +23,19 @@ from tests.support.cases import (
     int32,
     normal,
     prepare,
-    tokens,
 )
 from tests.support.programs import make_mesh
 from tests.support.rings import (
+    LENGTH,
     check_ring,
     documents,
     ring_mesh,
+    small,
     whole,
     with_leading_axis,
     with_shard_map,
 )
 
-LENGTH = 96
-small = partial(tokens, queries=LENGTH, heads=4, key_heads=2, size=16, value_size=8)
 three = with_shard_map(ring_mesh(3))
 
 PER_HEAD = dict(sinks=np.array([0.5, -np.inf, np.inf, 2], F32), alibi_slopes=normal(6, (2, 4)) / 9)

@@ -7,10 +7,12 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
-from tests.support.cases import TOKENS, assert_all_close, cotangents, expect, prepare
+from tests.support.cases import TOKENS, assert_all_close, cotangents, expect, prepare, tokens
 from tests.support.programs import make_mesh
 
 SLICED = P(None, "ring")
+LENGTH = 96
+small = partial(tokens, queries=LENGTH, heads=4, key_heads=2, size=16, value_size=8)
 
 
 def ring_mesh(size=8):
