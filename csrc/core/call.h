@@ -25,6 +25,15 @@ struct Attention {
   Score score;
   Dropout dropout;
   int architecture = 0;  // on a GPU: 80 or 90 forces those kernels, and 0 takes the best
+  // Whether each query's output and lse must depend, bit for bit, only on what it sees, and on
+  // where that lies in its own sequence. Never set together with dropout, or an FP8 query.
+  bool is_invariant = false;
+
+  // Whether each value is the start of its key, as in a latent cache. `value` then has the key's
+  // width, which may exceed `shape.value_size`.
+  JAXFLASH_INLINE bool is_latent() const {
+    return value.data == key.data && value.width == key.width;
+  }
 };
 
 // Uninitialised memory that lives as long as the call.
@@ -36,8 +45,9 @@ struct Workspace {
 struct ForwardCall {
   Attention attention;
   TokenArray output;
-  void* lse = nullptr;  // real [B,N,T]
-  // What rounding takes from those two, each only if the backward pass will want it.
+  void* lse = nullptr;         // real [B,N,T]
+  void* max_logits = nullptr;  // real [B,N,T], or null: -inf where nothing is visible
+  // What rounding takes from the first two, each only if the backward pass will want it.
   TokenArray output_remainder;    // int8, beside a 16-bit output: see core/remainder.h
   void* lse_remainder = nullptr;  // real [B,N,T]: see `FinishedRow`
   Workspace workspace;
@@ -52,7 +62,7 @@ struct ForwardCall {
 // - There is no bias and no dropout.
 //
 // With `query_starts`, the query, the output and the lse have one batch entry, of `shape.queries`
-// tokens. Those outside every sequence get zeros, and an lse of -inf.
+// tokens. Those outside every sequence get zeros, and -inf for the other results.
 struct PagedCall {
   ForwardCall forward;
   Pages pages;

@@ -129,6 +129,9 @@ Status read_common(const Frame& frame, const Buffers& buffers, std::string_view 
   attention.query = buffers.tokens("query");
   attention.key = buffers.tokens(key);
   attention.value = buffers.tokens(value);
+  if (frame.attributes.contains("batch_invariant")) {
+    JAXFLASH_TRY(read(frame, "batch_invariant", attention.is_invariant));
+  }
   JAXFLASH_TRY(read_architecture(frame, attention.architecture));
   JAXFLASH_TRY(read_window(frame, buffers, attention.mask));
   return read_score(frame, buffers, attention.score);
@@ -143,6 +146,10 @@ Status read_attention(const Frame& frame, const Buffers& buffers, Attention& att
     if (attention.dtype == DType::kFloat8 && buffers.has(name)) {
       return invalid_argument("a call with an F8E4M3FN query takes no ", name);
     }
+  }
+  if (attention.is_invariant &&
+      (attention.dtype == DType::kFloat8 || buffers.has("dropout_seeds"))) {
+    return invalid_argument("batch_invariant takes no dropout_seeds, and no F8E4M3FN query");
   }
   JAXFLASH_TRY(read_mask(frame, buffers, attention.mask));
   JAXFLASH_TRY(read_bias(frame, buffers, attention.score));
@@ -179,6 +186,7 @@ Status read_mods(const Frame& frame, const Buffers& buffers, Purpose of_score, M
 void read_results(const Buffers& buffers, ForwardCall& call) {
   call.output = buffers.tokens("output");
   call.lse = buffers.data("lse");
+  call.max_logits = buffers.data("max_logits");
   call.output_remainder = buffers.tokens("output_remainder");
   call.lse_remainder = buffers.data("lse_remainder");
   call.workspace = {buffers.data("workspace"), buffers.bytes("workspace")};
@@ -222,7 +230,12 @@ Status decode(const Frame& frame, PagedCall& call, Mods& mods) {
   JAXFLASH_TRY(read_mods(frame, buffers, Purpose::kScore, mods));
   read_results(buffers, call.forward);
   Attention& attention = call.forward.attention;
-  JAXFLASH_TRY(read_common(frame, buffers, "key_cache", "value_cache", attention));
+  const char* const values = buffers.has("value_cache") ? "value_cache" : "key_cache";
+  JAXFLASH_TRY(read_common(frame, buffers, "key_cache", values, attention));
+  if (attention.shape.value_size > attention.value.width) {
+    return invalid_argument("with no value_cache, the output's size ", attention.shape.value_size,
+                            " must not exceed key_cache's ", attention.value.width);
+  }
   attention.mask.queries = {attention.shape.queries};
   attention.mask.keys = {attention.shape.keys, buffers.data<int32_t>("context_lengths")};
   call.query_starts = buffers.data<int32_t>("query_starts");
