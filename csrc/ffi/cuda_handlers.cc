@@ -1,3 +1,4 @@
+#include <string_view>
 #include <type_traits>
 
 #include "cuda/launch/dispatch.h"
@@ -6,6 +7,13 @@
 
 namespace jaxflash::ffi {
 namespace {
+
+bool may_compile(xla::ffi::Dictionary attributes) {
+  const auto results = attributes.get<std::string_view>("results");
+  return attributes.contains("mask_program") || attributes.contains("score_program") ||
+         attributes.contains("batch_invariant") ||
+         (results.has_value() && results->find("max_logits") != std::string_view::npos);
+}
 
 template <class Call, Status (*kRun)(const Call&, const Mods&, cuda::Target)>
 struct Stages {
@@ -18,8 +26,7 @@ struct Stages {
   static xla::ffi::Error initialize(xla::ffi::RemainingArgs operands,
                                     xla::ffi::RemainingRets results,
                                     xla::ffi::Dictionary attributes) {
-    if (std::is_same_v<Call, TangentCall> || attributes.contains("mask_program") ||
-        attributes.contains("score_program")) {
+    if (std::is_same_v<Call, TangentCall> || may_compile(attributes)) {
       run({.is_dry = true},
           {Platform::kCuda, operands, results, attributes});  // The next stage reports any error.
     }

@@ -3,8 +3,9 @@
 #include "cuda/kernels/decode/combine.cuh"
 #include "cuda/kernels/decode/count.cuh"
 #include "cuda/kernels/decode/splitkv_mma.cuh"
-#include "cuda/kernels/decode/splitkv_simt.cuh"
 #include "cuda/kernels/sm80/config.h"
+#include "cuda/launch/simt.h"
+#include "cuda/launch/sm80/large.h"
 
 namespace jaxflash::cuda::decode {
 namespace {
@@ -13,19 +14,10 @@ constexpr int kFewQueries = 16;
 constexpr int kMostQueries = 128;
 constexpr int kManyKeys = 512;
 constexpr int kVeryManyKeys = 2048;
-constexpr int kLeastUnitShift = 5;
-constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kMostKeyHeads = 1 << 22;  // A token's bytes are counted in 32 bits.
 
-struct Kernel {
-  Launchable<Parameters> function;
-  int tile_rows;
-  int warps;  // in a block
-  int shared_bytes;
-};
-
 template <class Stored, int kWidth, int kWarps = 4>
-Kernel largest(const Device& device) {
+SplitKvKernel largest(const Device& device) {
   using SplitKv = sm80::SplitKv<Stored, kWidth, kWarps>;
   constexpr int kBytes = sizeof(typename SplitKv::Shared);
   if constexpr (kBytes > sm80::kSmallBytes) {
@@ -33,32 +25,15 @@ Kernel largest(const Device& device) {
   }
   const KernelSource source = source_of<typename SplitKv::Shared, SplitKv>(
       "cuda/kernels/decode/splitkv_mma.cuh", "sm80::splitkv_kernel");
-  return {launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source), kWarpRows, kWarps, kBytes};
+  return splitkv_of(launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source), kWarpRows, kWarps, 1,
+                    kBytes, device);
 }
 
 template <class Stored>
-Kernel narrowest(const Shape& shape, const Device& device) {
+SplitKvKernel narrowest(const Shape& shape, const Device& device) {
   const int width = larger(shape.head_size, shape.value_size);
   if (width <= 64) return largest<Stored, 64>(device);
   return width <= 128 ? largest<Stored, 128>(device) : largest<Stored, 256>(device);
-}
-
-template <class Real>
-Kernel on_fma_units() {
-  using Shared = SplitKvStorage<simt::kSplitWarps>;
-  const KernelSource source =
-      source_of<Shared, Real>("cuda/kernels/decode/splitkv_simt.cuh", "simt::splitkv_kernel");
-  return {launchable<simt::splitkv_kernel<Real>>.or_from(source), simt::kSplitRows,
-          simt::kSplitWarps, sizeof(Shared)};
-}
-
-Kernel splitkv_for(const Attention& attention, const Device& device) {
-  if (!has_whole_pieces(attention)) {
-    return attention.dtype == DType::kFloat64 ? on_fma_units<double>() : on_fma_units<float>();
-  }
-  if (attention.key_dtype == DType::kFloat8) return narrowest<Float8>(attention.shape, device);
-  if (attention.key_dtype == DType::kFloat16) return narrowest<__half>(attention.shape, device);
-  return narrowest<__nv_bfloat16>(attention.shape, device);
 }
 
 Status count_units(const Parameters& parameters, const Sequences& sequences, const Queue& queue) {
@@ -76,6 +51,14 @@ Status combine(const Parameters& parameters, const Queue& queue) {
 }
 
 }  // namespace
+
+SplitKvKernel portable_kernel(const Attention& attention, const Device& device) {
+  if (!has_whole_pieces(attention)) return simt::splitkv(attention, device);
+  if (is_large(attention.shape)) return sm80::large_splitkv(attention, device);
+  if (attention.key_dtype == DType::kFloat8) return narrowest<Float8>(attention.shape, device);
+  if (attention.key_dtype == DType::kFloat16) return narrowest<__half>(attention.shape, device);
+  return narrowest<__nv_bfloat16>(attention.shape, device);
+}
 
 // Each tile of 16 rows reads the keys again, in about the time that another kernel's block takes
 // for one head's 128 queries. That kernel may leave multiprocessors idle, though.
@@ -96,24 +79,25 @@ bool suits(const ForwardCall& call, const Device& device) {
        options_of(attention, kScaleOptions | kMaskArray | kMaskMod | kDropout) != 0)) {
     return false;
   }
-  return shape.queries <= most_queries(attention, device) && shape.keys >= kManyKeys &&
-         !attention.mask.queries.segments && attention.dtype != DType::kFloat8 &&
+  return !attention.is_invariant && shape.queries <= most_queries(attention, device) &&
+         shape.keys >= kManyKeys && !attention.mask.queries.segments &&
+         attention.dtype != DType::kFloat8 &&
          call.workspace.bytes >= 4096 + 32 * static_cast<size_t>(shape.batch);
 }
 
-Status run(const ForwardCall& call, const Plan& plan, const Sequences& sequences,
-           WorkspaceAllocator& allocator, const Queue& queue) {
+Status run(const SplitKvKernel& kernel, const ForwardCall& call, const Plan& plan,
+           const Sequences& sequences, WorkspaceAllocator& allocator, const Queue& queue) {
   const Shape& shape = call.attention.shape;
   const Device& device = queue.device;
-  const Kernel kernel = splitkv_for(call.attention, device);
   Parameters parameters{call, plan, kernel.tile_rows, sequences.offsets != nullptr};
-  parameters.has_options = options_of(call.attention, kScaleOptions | kDropout) != 0;
+  parameters.has_options = options_of(call.attention, kScaleOptions | kDropout | kMaskMod) != 0;
   parameters.group = shape.heads / shape.key_heads;
   const int64_t queries = smaller(shape.queries, plan.split_queries);
   const int64_t rows = queries * parameters.group;
   // A ragged batch's teams suit one query, and longer sequences make several items.
   const bool is_even = !plan.query_starts && 0 < queries && queries <= kMostQueries;
-  const int64_t tiles = ceil_div<int64_t>(is_even ? rows : parameters.group, kernel.tile_rows);
+  const int64_t tiles = round_up<int64_t>(
+      ceil_div<int64_t>(is_even ? rows : parameters.group, kernel.tile_rows), kernel.joint_tiles);
   if (tiles * shape.key_heads > kMaxAxis || shape.key_heads > kMostKeyHeads)
     return unsupported(shape.heads, " heads are too many");
   parameters.team_tiles = static_cast<int>(tiles);
@@ -124,15 +108,14 @@ Status run(const ForwardCall& call, const Plan& plan, const Sequences& sequences
   const int64_t most_items = shape.batch + all_rows / (tiles * kernel.tile_rows);
   if (rows > kMaxAxis || most_items > kMaxAxis / 2)
     return unsupported(all_rows, " rows are too many; split the batch");
-  parameters.unit_shift = kLeastUnitShift;
+  parameters.unit_shift = kernel.least_unit_shift;
   while (most_items * (2 + (shape.keys >> parameters.unit_shift)) > kMaxAxis)
     ++parameters.unit_shift;
   const bool is_small = !plan.query_starts && rows > 0 && shape.batch <= kSmallBatch;
   if (!is_small) parameters.unit_ends = allocator.take<int>(shape.batch);
   JAXFLASH_TRY(allocator.check_size());
 
-  const int blocks = smaller(kBlocksPerMultiprocessor, device.shared_bytes / kernel.shared_bytes);
-  const size_t wanted = device.multiprocessors * blocks * kernel.warps / parameters.team_size();
+  const size_t wanted = rows ? device.multiprocessors * kernel.workers / parameters.team_size() : 1;
   const size_t partial_bytes = parameters.partial_rows * parameters.partial_width() *
                                size_of(real_type(call.attention.dtype));
   const size_t team_bytes = 2 * partial_bytes * parameters.team_size();
@@ -143,11 +126,8 @@ Status run(const ForwardCall& call, const Plan& plan, const Sequences& sequences
   }
 
   if (!is_small) JAXFLASH_TRY(count_units(parameters, sequences, queue));
-  if (rows == 0) return {};
   const bool combines = parameters.teams > 1 || plan.query_starts;
-  JAXFLASH_TRY(launch(queue.followed(combines), kernel.function,
-                      ceil_div(parameters.workers(), kernel.warps), 32 * kernel.warps,
-                      kernel.shared_bytes, parameters));
+  if (rows > 0) JAXFLASH_TRY(kernel.launch(parameters, queue.followed(combines)));
   return combines ? combine(parameters, queue) : Status{};
 }
 

@@ -7,8 +7,10 @@
 #include <mutex>
 #include <set>
 #include <sstream>
+#include <utility>
 #include <vector>
 
+#include "cuda/kernels/sm90/tensor_map.h"
 #include "cuda/launch/decode.h"
 #include "cuda/launch/fill.h"
 #include "cuda/launch/isolation.h"
@@ -17,16 +19,17 @@
 #include "cuda/launch/schedule.h"
 #include "cuda/launch/simt.h"
 #include "cuda/launch/sm80/family.h"
+#include "cuda/launch/sm80/large.h"
 #include "cuda/launch/sm90/family.h"
 #include "cuda/launch/sm90/float32.h"
 #include "cuda/launch/sm90/fp8.h"
+#include "cuda/launch/sm90/large.h"
 #include "cuda/launch/tangent.h"
 #include "host/architectures.h"
 
 namespace jaxflash::cuda {
 namespace {
 
-constexpr int kLargestHead = 256;
 constexpr int kFewestTileRows = 64;
 constexpr int kHopper = 90;
 constexpr int kFirstDriverForGraphs = 12030;  // that can capture a dependent launch
@@ -86,10 +89,11 @@ Status check_device(const Attention& attention, const Device& device) {
 }
 
 Status check_head_sizes(const Attention& attention, int multiple) {
-  for (const int size : {attention.shape.head_size, attention.shape.value_size}) {
-    if (size < 1 || size > kLargestHead || size % multiple != 0) {
+  for (const auto [size, largest] : {std::pair{attention.shape.head_size, kLargestHead},
+                                     std::pair{attention.shape.value_size, kLargestValue}}) {
+    if (size < 1 || size > largest || size % multiple != 0) {
       return invalid_argument("on a GPU, head sizes of this dtype must be multiples of ", multiple,
-                              " from ", multiple, " to ", kLargestHead, ", but got ", size);
+                              " from ", multiple, " to ", largest, ", but got ", size);
     }
   }
   return {};
@@ -126,29 +130,50 @@ bool is_on_hopper(const Attention& attention, const Device& device) {
 bool can_accumulate(const BackwardCall& call, const Device& device) {
   const Attention& attention = call.attention;
   if (!uses_tensor_cores(attention) || call.deterministic || call.scale_gradient) return false;
+  if (is_large(attention.shape)) return false;
   if (call.bias_gradient.data && has_option(attention, kSoftcap)) return false;
   return !is_on_hopper(attention, device) || sm90::can_accumulate(attention);
 }
 
+// Whether Hopper's kernels in 16 bits can load the call's keys.
+bool suits_hopper(const Attention& attention, const Pages& pages, const Device& device) {
+  return is_on_hopper(attention, device) && size_of(attention.key_dtype) == 2 &&
+         (!pages.tables || pages.size() >= sm90::kSmallestPage || attention.is_invariant);
+}
+
 template <class Call>
 Status run_on_tensor_cores(const Call& call, const Prepass& prepass, const Queue& queue) {
+  constexpr bool kIsForward = std::is_same_v<Call, ForwardCall>;
   const Attention& attention = call.attention;
+  const bool has_large_heads = is_large(attention.shape);
 #ifdef JAXFLASH_HAS_SM90  // Otherwise `check_device` has refused every Hopper GPU.
-  if (is_on_hopper(attention, queue.device)) {
-    const Pages& pages = prepass.plan.pages;
-    if (attention.key_dtype != DType::kFloat8 &&
-        (!pages.tables || pages.size() >= sm90::kSmallestPage)) {
-      return sm90::run(call, prepass, queue);
-    }
-    if constexpr (std::is_same_v<Call, ForwardCall>) {
-      if (attention.dtype == DType::kFloat8 && sm90::takes_fp8(attention, prepass.spare)) {
-        return sm90::run_fp8(call, prepass, queue);
-      }
+  if (suits_hopper(attention, prepass.plan.pages, queue.device)) {
+    if (!has_large_heads) return sm90::run(call, prepass, queue);
+    if (sm90::takes_large(call)) return sm90::run_large(call, prepass, queue);
+  }
+  if constexpr (kIsForward) {
+    if (is_on_hopper(attention, queue.device) && attention.dtype == DType::kFloat8 &&
+        !has_large_heads && sm90::takes_fp8(attention, prepass.spare)) {
+      return sm90::run_fp8(call, prepass, queue);
     }
   }
 #endif
+  if (has_large_heads) return sm80::run_large(call, prepass, queue);
   return with_family<sm80::Family>(attention,
                                    [&](auto family) { return family.run(call, prepass, queue); });
+}
+
+bool splits_on_hopper(const Attention& attention, const Pages& pages, const Device& device) {
+  return is_large(attention.shape) && decode::has_whole_pieces(attention) &&
+         suits_hopper(attention, pages, device);
+}
+
+decode::SplitKvKernel splitkv_for(const Attention& attention, const Pages& pages,
+                                  const Device& device) {
+#ifdef JAXFLASH_HAS_SM90
+  if (splits_on_hopper(attention, pages, device)) return sm90::large_splitkv(attention);
+#endif
+  return decode::portable_kernel(attention, device);
 }
 
 template <class Call>
@@ -192,9 +217,12 @@ Status run(Call call, const Mods& mods, Target target, Kernels<Call> on_fma_unit
     if (!uses_tensor_cores(attention) && has_option(attention, kDescales)) {
       return invalid_argument("on a GPU, descales need tokens of 8 or 16 bits");
     }
+    queue = with_modes(queue, call);
     if (decode::suits(call, queue.device)) {
       WorkspaceAllocator allocator(call.workspace);
-      return decode::run(call, {.split_queries = attention.shape.queries}, {}, allocator, queue);
+      return decode::run(splitkv_for(attention, {}, queue.device), call,
+                         {.split_queries = attention.shape.queries, .mod_blocks = blocks}, {},
+                         allocator, queue);
     }
     JAXFLASH_TRY(run_prepasses(call, queue, prepass));
   } else {
@@ -251,9 +279,10 @@ Status tangent(const TangentCall& given, const Mods& mods, Target target) {
                                            call.value_tangent.data, call.output_tangent.data}));
   Queue queue;
   JAXFLASH_TRY(find_queue(attention, target, queue));
-  if (!uses_tensor_cores(attention) || attention.shape.value_size > kLargestTangentValue) {
+  if (!uses_tensor_cores(attention) || attention.shape.value_size > kLargestTangentValue ||
+      is_large(attention.shape)) {
     return invalid_argument("tangents need 16 bits, and values of size ", kLargestTangentValue,
-                            " at most");
+                            " at most, with heads of ", kLargestUsualHead);
   }
   if (is_empty(attention.shape)) return run_empty(call, queue);
   JAXFLASH_TRY(check_head_sizes(attention, 8));
@@ -293,15 +322,24 @@ Status paged(const PagedCall& given, const Mods& mods, Target target) {
   }
 
   const bool has_keys = given.key_starts || given.pages.count > 0;
-  const bool can_prefill = decode::has_whole_pieces(attention) && !is_empty(shape) && has_keys;
+  const bool has_pairs = !is_empty(shape) && has_keys;
+  if (attention.is_invariant && uses_tensor_cores(attention) &&
+      !decode::has_whole_pieces(attention)) {
+    return invalid_argument("on a GPU, batch_invariant needs heads of a multiple of 16 bytes");
+  }
   Prepass prepass;
   Plan& plan = prepass.plan;
   plan.pages = given.pages;
-  plan.split_queries = can_prefill ? decode::most_queries(attention, queue.device) : shape.queries;
+  plan.split_queries = !has_pairs               ? shape.queries
+                       : attention.is_invariant ? 0
+                       : decode::has_whole_pieces(attention)
+                           ? decode::most_queries(attention, queue.device)
+                           : shape.queries;
   const bool prefills = shape.queries > plan.split_queries;
 
   JAXFLASH_TRY(start_mods(mods, given.query_starts ? Strips::kRagged : Strips::kPaged, attention,
                           call.workspace, queue, plan.mod_blocks));
+  queue = with_modes(queue, call);
   WorkspaceAllocator allocator(call.workspace);
   decode::Sequences sequences{given.query_starts};
   prepass.counters = sequences.counter = allocator.take<int>(1);
@@ -320,10 +358,14 @@ Status paged(const PagedCall& given, const Mods& mods, Target target) {
     plan.key_starts = sequences.key_starts = allocator.take<int32_t>(shape.batch);
     attention.mask.keys.lengths = sequences.contexts = allocator.take<int32_t>(shape.batch);
   }
-  JAXFLASH_TRY(decode::run(call, plan, sequences, allocator, queue.followed(prefills)));
+  const decode::SplitKvKernel splitkv = has_pairs
+                                            ? splitkv_for(attention, plan.pages, queue.device)
+                                            : decode::portable_kernel(attention, queue.device);
+  JAXFLASH_TRY(decode::run(splitkv, call, plan, sequences, allocator, queue.followed(prefills)));
   if (!prefills) return {};
   JAXFLASH_TRY(classify_blocks(attention, plan, queue));
-  return run_on_tensor_cores(call, prepass, queue);
+  return uses_tensor_cores(attention) ? run_on_tensor_cores(call, prepass, queue)
+                                      : simt::forward(call, prepass, queue);
 }
 
 }  // namespace jaxflash::cuda

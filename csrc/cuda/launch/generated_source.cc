@@ -74,7 +74,8 @@ struct PrintedProgram {
 }  // namespace
 
 std::string Specialization::key() const {
-  std::string key = std::to_string(options) + ' ' + std::to_string(static_cast<int>(positions));
+  std::string key = std::to_string(options) + ' ' + std::to_string(static_cast<int>(positions)) +
+                    (is_invariant ? 'i' : '-') + (finds_maxima ? 'm' : '-');
   for (const Program& program : {program_of(*this, kMaskMod), program_of(*this, kScoreMod)}) {
     key += ' ' + std::to_string(program.size) + ' ';
     key.append(reinterpret_cast<const char*>(program.instructions),
@@ -103,6 +104,8 @@ std::string generate_source(const KernelSource& kernel, const Specialization& ca
   std::ostringstream text;
   text.imbue(std::locale::classic());
   text << "#define JAXFLASH_CALL_OPTIONS " << call.options << "u\n"
+       << "#define JAXFLASH_IS_INVARIANT " << call.is_invariant << "\n"
+       << "#define JAXFLASH_FINDS_MAXIMA " << call.finds_maxima << "\n"
        << "#define JAXFLASH_MASK_COST " << mask.cost << "\n"
        << "#define JAXFLASH_SCORE_COST " << score.cost << "\n"
        << "#define JAXFLASH_UNIFORM_COST " << score.uniform_cost << "\n"

@@ -12,9 +12,11 @@ namespace jaxflash::cuda {
 
 // What a kernel's code takes from a call.
 struct Specialization {
-  const Mods* mods = nullptr;  // null if it has no functions
+  const Mods* mods = nullptr;  // null if kernels that were compiled ahead of time serve it
   Positions positions = Positions::kAny;
   unsigned options = 0;  // see core/score_rule.h. A function that is not among them is left out.
+  bool is_invariant = false;  // see cuda/kernels/common/modes.h
+  bool finds_maxima = false;
 
   // Equal only if the sources are, and quicker to make.
   std::string key() const;

@@ -72,6 +72,24 @@ Status start_mods(const Mods& mods, Strips strips, Attention& attention, Workspa
                 kCapturesThreads, 0, parameters);
 }
 
+Queue specialized(Queue queue, const Attention& attention) {
+  static const Mods kNoFunctions;
+  if (!queue.specialization.mods) {
+    queue.specialization = {.mods = &kNoFunctions, .options = options_of(attention)};
+  }
+  return queue;
+}
+
+Queue with_modes(Queue queue, const ForwardCall& call) {
+  const Attention& attention = call.attention;
+  const bool finds_maxima = call.max_logits && size_of(attention.dtype) <= 2;
+  if (!attention.is_invariant && !finds_maxima) return queue;
+  queue = specialized(queue, attention);
+  queue.specialization.is_invariant = attention.is_invariant;
+  queue.specialization.finds_maxima = finds_maxima;
+  return queue;
+}
+
 Status clear_capture_gradients(const Mods& mods, DType real, const Queue& queue, bool& has_any) {
   for (int index = 0; index < mods.capture_count; ++index) {
     const Capture& capture = mods.captures[index];

@@ -16,6 +16,12 @@ enum class Strips { kForward, kBackward, kPaged, kRagged };
 Status start_mods(const Mods& mods, Strips strips, Attention& attention, Workspace& workspace,
                   Queue& queue, ModBlocks& blocks);
 
+// Has a kernel compiled for the call's options, even if it has no functions.
+Queue specialized(Queue queue, const Attention& attention);
+
+// Likewise, if a forward call needs one of cuda/kernels/common/modes.h.
+Queue with_modes(Queue queue, const ForwardCall& call);
+
 // Clears the captures' gradients, and says whether there are any.
 Status clear_capture_gradients(const Mods& mods, DType real, const Queue& queue, bool& has_any);
 

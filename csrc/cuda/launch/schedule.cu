@@ -81,8 +81,12 @@ Status schedule_queries(const Attention& attention, const Plan& plan, int tile_r
     schedule.tail_heads = static_cast<int>(smaller<int64_t>(
         int64_t{kTailSections} * schedule.section_heads, schedule.items / schedule.tiles));
   }
+  if (attention.mask.array.heads == 1 && plan.mod_blocks.heads <= 1) {
+    schedule.packed_heads = shape.heads / shape.key_heads;
+  }
   if (!plan.query_starts) {
-    if (can_lead(tile_rows) && is_uneven(attention.mask) && shape.queries < kMaxAxis - tile_rows) {
+    if (can_lead(tile_rows) && is_uneven(attention.mask) && tile_rows / 2 < shape.queries &&
+        shape.queries < kMaxAxis - tile_rows) {
       schedule.lead = schedule.tiles * tile_rows - round_up(shape.queries, kLeadMultiple);
     }
     return {};
@@ -103,6 +107,7 @@ Status schedule_keys(const BackwardCall& call, int tile_rows, const DqOrder& ord
   constexpr int kMostHeads = 12;
   const int sharing = schedule.heads / shape.key_heads;
   schedule.section_heads = smaller(schedule.section_heads, round_up(kMostHeads, sharing));
+  schedule.descends = order.progress;  // See dq_turns.cuh.
   if (order.progress) {
     const int wanted = round_up(heads_for_turns(shape, schedule, device), sharing);
     schedule.section_heads =

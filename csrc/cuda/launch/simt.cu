@@ -1,6 +1,8 @@
 #include "cuda/launch/simt.h"
 
 #include <initializer_list>
+
+#include "cuda/kernels/decode/splitkv_simt.cuh"
 #include "cuda/kernels/simt/backward.cuh"
 #include "cuda/kernels/simt/forward.cuh"
 #include "cuda/launch/fill.h"
@@ -91,7 +93,21 @@ Status run(Layout<Real, kRun>, const BackwardCall& call, const Prepass& prepass,
   return {};
 }
 
+template <class Real>
+decode::SplitKvKernel splitkv_in(const Device& device) {
+  using Shared = decode::SplitKvStorage<kSplitWarps>;
+  const KernelSource source =
+      source_of<Shared, Real>("cuda/kernels/decode/splitkv_simt.cuh", "simt::splitkv_kernel");
+  return decode::splitkv_of(launchable<splitkv_kernel<Real>>.or_from(source), kSplitRows,
+                            kSplitWarps, 1, sizeof(Shared), device);
+}
+
 }  // namespace
+
+decode::SplitKvKernel splitkv(const Attention& attention, const Device& device) {
+  return attention.dtype == DType::kFloat64 ? splitkv_in<double>(device)
+                                            : splitkv_in<float>(device);
+}
 
 Status forward(const ForwardCall& call, const Prepass& prepass, const Queue& queue) {
   const Attention& attention = call.attention;

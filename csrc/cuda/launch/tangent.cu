@@ -50,12 +50,4 @@ Status make_copies(const TangentCall& call, const TangentCall& second, const Que
   return make_copies(on_tangents(call), on_tangents(second), queue);
 }
 
-Queue specialized(Queue queue, const Attention& attention) {
-  static const Mods kNoFunctions;
-  if (!queue.specialization.mods) {
-    queue.specialization = {.mods = &kNoFunctions, .options = options_of(attention)};
-  }
-  return queue;
-}
-
 }  // namespace jaxflash::cuda

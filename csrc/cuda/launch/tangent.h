@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "core/score_rule.h"
+#include "cuda/launch/mods.h"
 #include "cuda/launch/prepass.h"
 #include "cuda/launch/workspace.h"
 
@@ -41,8 +42,5 @@ Status with_tangent_kind(const Attention& attention, Run run) {
   return attention.dtype == DType::kFloat16 ? with_element(__half{})
                                             : with_element(__nv_bfloat16{});
 }
-
-// Has a kernel compiled for the call's options, even if it has no functions.
-Queue specialized(Queue queue, const Attention& attention);
 
 }  // namespace jaxflash::cuda

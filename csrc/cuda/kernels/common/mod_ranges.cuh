@@ -3,6 +3,7 @@
 
 #include "core/bounds.h"
 #include "cuda/kernels/common/mods.cuh"
+#include "cuda/kernels/common/plan.cuh"
 
 namespace jaxflash::cuda {
 
@@ -96,5 +97,17 @@ struct RangeMachine {
     return found;
   }
 };
+
+using MaskBounds = RangeMachine<2 * kMaskBlock>;
+
+// A mask function's `Coverage` of so many queries and keys from `corner`, erring towards partial.
+template <class Machine>
+JAXFLASH_DEVICE int bound_mask(const Mask& mask, const ModIndices<>& corner, int queries,
+                               int keys) {
+  Machine machine{mask.mod, ranges_of(corner, queries, keys)};
+  run_mask_program(machine);
+  if (!machine.result.contains(0)) return kSomeVisible;
+  return machine.result.is_single() ? kSomeHidden : kSomeVisible | kSomeHidden;
+}
 
 }  // namespace jaxflash::cuda

@@ -4,6 +4,7 @@
 #include "core/mask.h"
 #include "core/pages.h"
 #include "core/score_rule.h"
+#include "cuda/kernels/common/modes.h"
 
 namespace jaxflash::cuda {
 
@@ -37,6 +38,7 @@ enum Coverage : uint8_t { kSomeVisible = 1, kSomeHidden = 2 };
 struct RowSpan {
   Interval columns;        // the row sees nothing outside these
   bool has_holes = false;  // whether segment ids must still be compared inside them
+  int origin = 0;          // the first column of its segment
 };
 
 // Where a sequence's queries and results lie: `count` tokens from `first`, in entry `batch`.
@@ -134,7 +136,7 @@ struct Plan {
     const SegmentSpan* spans = kRows == Side::kQueries ? query_spans : key_spans;
     if (!spans || columns.empty()) return {columns};
     const SegmentSpan segment = spans[int64_t{b} * mask.tokens<kRows>().count + row];
-    return {intersection(columns, segment.columns), segment.has_holes != 0};
+    return {intersection(columns, segment.columns), segment.has_holes != 0, segment.columns.begin};
   }
 
   // What the mask array does to a tile, erring towards partial. Needs a mask array, and

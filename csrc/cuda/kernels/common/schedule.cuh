@@ -28,6 +28,10 @@ struct Schedule {
   int lead = 0;
   // If not zero, so many batch entries take their turns within each head: they share a large bias.
   int sharing_entries = 0;
+  // With `kIsInvariant` on Hopper: so many heads share keys and a mask. Where one warp holds all of
+  // a sequence's queries, each of a tile's warps takes one of these heads.
+  int packed_heads = 1;
+  bool descends = false;  // whether tiles of keys take the last queries first
 
   static constexpr int kTailShare = 4;  // one tile in so many
 

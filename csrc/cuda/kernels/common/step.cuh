@@ -21,6 +21,7 @@ struct Step {
 
   TileCoord coord;  // of the whole tile
   int flags;
+  int heads = 1;  // among which a tile's warps are shared out: see `Schedule::packed_heads`
 
   JAXFLASH_DEVICE static Doubts doubts_in(int flags) {
     return {(flags & kCompareSegments) != 0, (flags & kReadMask) != 0};

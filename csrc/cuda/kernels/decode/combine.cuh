@@ -17,15 +17,13 @@ inline constexpr int kPiece = 8;  // columns that a lane takes
 
 // A piece of a row, over some of its keys.
 template <class Real>
-struct Sums {
-  Real shift = -INFINITY;
-  Real weights = 0;
+struct Sums : RowTotals<Real> {
+  using RowTotals<Real>::shift, RowTotals<Real>::weights, RowTotals<Real>::max_logit;
+
   Real values[kPiece] = {};
 
   JAXFLASH_DEVICE static Sums load(const Parameters& parameters, const Real* row, int column) {
-    using Pair = Packet<Real, 2>;
-    const Pair tail = *reinterpret_cast<const Pair*>(row + parameters.partial_width() - 4);
-    Sums sums{tail.elements[0], tail.elements[1]};
+    Sums sums{*reinterpret_cast<const RowTotals<Real>*>(row + parameters.partial_width() - 4)};
 #pragma unroll
     for (int i = 0; i < kPiece; i += kPacket) {  // A row ends with four more numbers.
       const auto packet = *reinterpret_cast<const Packet<Real, kPacket>*>(row + column + i);
@@ -51,6 +49,7 @@ struct Sums {
   JAXFLASH_DEVICE void add(const Sums& part) {
     const Real factor = part.factor_for(shift);
     weights += part.weights * factor;
+    max_logit = larger(max_logit, part.max_logit);
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) values[i] += part.values[i] * factor;
   }
@@ -64,6 +63,7 @@ struct Sums {
     move_shift(top);
     for (int distance = across; distance < kWarpSize; distance *= 2) {
       weights += __shfl_xor_sync(kAllLanes, weights, distance);
+      max_logit = larger(max_logit, __shfl_xor_sync(kAllLanes, max_logit, distance));
 #pragma unroll
       for (Real& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
     }
@@ -107,7 +107,7 @@ JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>
     if (ways > 1) sums.add_other_lanes(across);
     if (way > 0 || own >= end) continue;
     const Row row = tile.row(index);
-    const Real factor = tile.finish(row, sums.shift, sums.weights, column == 0);
+    const Real factor = tile.finish(row, sums, column == 0);
     with_element<Real>(parameters.call.attention.dtype, [&]<class Element>(Element) {
       Element* const target = tile.template at<Element>(output, row) + column;
 #pragma unroll
@@ -139,8 +139,8 @@ JAXFLASH_DEVICE void fill_padding(const Parameters& parameters, int warp) {
     const auto index = static_cast<int>(row / shape.heads);
     const auto head = static_cast<int>(row % shape.heads);
     const int token = index < begin ? index : index + used;
-    if (lane_index() == 0)
-      static_cast<Real*>(call.lse)[shape.row_offset(0, head, token)] = -INFINITY;
+    auto* const statistics = static_cast<Real*>(lane_index() == 0 ? call.lse : call.max_logits);
+    if (statistics && lane_index() < 2) statistics[shape.row_offset(0, head, token)] = -INFINITY;
     with_element<Real>(call.attention.dtype, [&]<class Element>(Element) {
       for (int column = lane_index(); column < call.output.width; column += kWarpSize) {
         call.output.at<Element>(0, token, head)[column] = static_cast<Element>(Real{0});

@@ -9,6 +9,8 @@
 // units, wherever those begin and end. A last kernel combines the items that were cut.
 #pragma once
 
+#include <cmath>
+
 #include "core/call.h"
 #include "cuda/kernels/common/plan.cuh"
 
@@ -19,12 +21,20 @@ inline constexpr int kMostTileRows = 16;
 // Each block counts a dense batch of this size for itself, which saves a first kernel.
 inline constexpr int kSmallBatch = 128;
 
+// Of a row, over some of its keys.
+template <class Real>
+struct alignas(16) RowTotals {
+  Real shift = -INFINITY;
+  Real weights = 0;
+  Real max_logit = -INFINITY;  // only if the call wants it
+};
+
 struct Parameters {
   ForwardCall call;
   Plan plan;
   int tile_rows;
   bool is_paged;
-  bool has_options;  // any that the score rule must apply in every step
+  bool has_options;  // any but a mask function that the score rule must apply in every step
   int group;         // of query heads that share a key head
   int team_tiles;    // of each key head
   int teams;
@@ -37,7 +47,7 @@ struct Parameters {
   JAXFLASH_INLINE int team_size() const { return call.attention.shape.key_heads * team_tiles; }
   JAXFLASH_INLINE int workers() const { return teams * team_size(); }
 
-  // A row's weighted sum, then the shift and the sum of its weights.
+  // A row's weighted sum, then its `RowTotals`.
   JAXFLASH_INLINE int partial_width() const {
     return round_up(call.attention.shape.value_size, 4) + 4;
   }

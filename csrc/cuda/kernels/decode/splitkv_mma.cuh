@@ -148,7 +148,7 @@ struct SplitKv {
   JAXFLASH_DEVICE static void write(const ForwardCall& call, const Tile& tile,
                                     const decode::Row& row, int half, const Softmax& softmax,
                                     const Fragment<kWidth>& sums, float rounded_sum) {
-    const float sum = softmax.sum(half);
+    const auto totals = decode::totals_of(softmax, half);
     const float unrounding = softmax.unrounding(half, rounded_sum);
     if (row_in_warp(half) >= tile.rows()) return;
     const auto each_pair = [&](auto store) {
@@ -160,14 +160,12 @@ struct SplitKv {
       }
     };
     if (tile.is_cut()) {
-      float* const target =
-          tile.leave(row_in_warp(half), softmax.shift(half), sum, lane_column() == 0);
+      float* const target = tile.leave(row_in_warp(half), totals, lane_column() == 0);
       each_pair([&](int column, float x, float y) {
         *reinterpret_cast<float2*>(target + column) = {x * unrounding, y * unrounding};
       });
     } else {
-      const float factor =
-          unrounding * tile.finish(row, softmax.shift(half), sum, lane_column() == 0);
+      const float factor = unrounding * tile.finish(row, totals, lane_column() == 0);
       const bool is_half =
           kWidens ? call.attention.dtype == DType::kFloat16 : std::is_same_v<Stored, __half>;
       uint16_t* const target = tile.at<uint16_t>(call.output, row);
@@ -203,6 +201,7 @@ struct SplitKv {
     };
 
     if (kHasMaskMod) tile.list_rows<true>();
+    tile.slice(keys);
     int entries[kStages];
     unsigned present[kStages];  // of the steps that are on their way, oldest first
 #pragma unroll

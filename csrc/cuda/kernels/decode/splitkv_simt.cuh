@@ -64,6 +64,7 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
     for (int r = 0; r < kSplitRows; ++r) visit(r);
   };
   tile.list_rows();
+  tile.slice(keys);
   Real queries[kSplitRows][kLaneColumns];
   Real sums[kSplitRows][kLaneColumns];
   Real maxima[kSplitRows];
@@ -120,7 +121,7 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
   }
 
   each_row([&](int r) {
-    const Real sum = sum_of_lanes(weight_sums[r]);
+    const decode::RowTotals<Real> totals{maxima[r], sum_of_lanes(weight_sums[r]), maxima[r]};
     if (r >= tile.rows()) return;
     const auto store = [&]<class Element>(Element* target, Real factor) {
 #pragma unroll
@@ -129,8 +130,8 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
         if (column < call.output.width) target[column] = static_cast<Element>(sums[r][i] * factor);
       }
     };
-    if (tile.is_cut()) return store(tile.leave(r, maxima[r], sum, lane_index() == 0), 1);
-    const Real factor = tile.finish(tile.row(r), maxima[r], sum, lane_index() == 0);
+    if (tile.is_cut()) return store(tile.leave(r, totals, lane_index() == 0), 1);
+    const Real factor = tile.finish(tile.row(r), totals, lane_index() == 0);
     with_element<Real>(attention.dtype, [&]<class Element>(Element) {
       store(tile.template at<Element>(call.output, tile.row(r)), factor);
     });

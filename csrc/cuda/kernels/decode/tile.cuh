@@ -3,6 +3,7 @@
 
 #include "core/softmax.h"
 #include "cuda/kernels/decode/pairs.cuh"
+#include "cuda/kernels/decode/slices.cuh"
 #include "cuda/kernels/decode/units.cuh"
 
 namespace jaxflash::cuda::decode {
@@ -15,6 +16,7 @@ struct TileState {
   unsigned first;  // row, of the sequence's
   int count;
   Interval plain;  // the keys that every row sees, or none if an option changes scores
+  MaskSlices slices;
   Row rows[kMostTileRows];
 
   // The whole warp calls both. The second can wait until the first keys are on their way.
@@ -62,6 +64,19 @@ class Tile {
   JAXFLASH_DEVICE void list_rows() const {
     state_.list_rows<kFindsPlain>(parameters_);
   }
+
+  // With a mask function, this comes before `entry_of` and `is_plain`. The whole warp calls it.
+  JAXFLASH_DEVICE void slice(Interval keys) const {
+    if constexpr (kHasMaskMod) {
+      const int first = state_.first;
+      const MaskSlices slices = MaskSlices::of(
+          RowBounds(parameters_, state_.item.b, state_.worker.key_head, {first, first + rows()}),
+          keys);
+      if (lane_index() == 0) state_.slices = slices;
+      __syncwarp();
+    }
+  }
+
   JAXFLASH_DEVICE int rows() const { return state_.count; }
   JAXFLASH_DEVICE bool is_cut() const { return state_.item.teams > 1; }
 
@@ -104,7 +119,9 @@ class Tile {
 
   // Whether `make_logits` would change nothing, if all these keys are present. Needs
   // `list_rows<true>`.
-  JAXFLASH_DEVICE bool is_plain(Interval keys) const { return state_.plain.covers(keys); }
+  JAXFLASH_DEVICE bool is_plain(Interval keys) const {
+    return state_.plain.covers(keys) && (!kHasMaskMod || state_.slices.shows(keys.begin));
+  }
 
   // Turns scaled dot products into logits. `each(visit)` calls `visit(score, pair)`.
   template <class Math, class Each>
@@ -136,25 +153,25 @@ class Tile {
   JAXFLASH_DEVICE int own_rank() const { return state_.worker.team - state_.item.first_team; }
 
   // Leaves this worker's part of a cut item's row, but for the weighted sum, whose place it gives.
-  JAXFLASH_DEVICE Real* leave(int index, Real shift, Real sum, bool is_writer) const {
+  JAXFLASH_DEVICE Real* leave(int index, const RowTotals<Real>& totals, bool is_writer) const {
     Real* const row = partial(index, own_rank());
-    if (is_writer) {
-      row[parameters_.partial_width() - 4] = shift;
-      row[parameters_.partial_width() - 3] = sum;
-    }
+    if (is_writer)
+      *reinterpret_cast<RowTotals<Real>*>(row + parameters_.partial_width() - 4) = totals;
     return row;
   }
 
-  // Writes a whole row's lse, and gives what its weighted sum must be multiplied by.
-  JAXFLASH_DEVICE Real finish(const Row& row, Real shift, Real sum, bool is_writer) const {
+  // Writes a whole row's statistics, and gives what its weighted sum must be multiplied by.
+  JAXFLASH_DEVICE Real finish(const Row& row, const RowTotals<Real>& totals, bool is_writer) const {
     const Shape& shape = attention_.shape;
     const Real sink =
         per_head<Real>(attention_.score.sinks, shape, state_.item.b, row.head, -INFINITY);
-    const FinishedRow<Real> finished = finish_row(shift, sum, sink);
+    const FinishedRow<Real> finished = finish_row(totals.shift, totals.weights, sink);
     const int64_t offset =
         shape.row_offset(state_.stored.batch, row.head, state_.stored.first + row.query);
     const ForwardCall& call = parameters_.call;
     if (is_writer) static_cast<Real*>(call.lse)[offset] = finished.lse;
+    if (is_writer && call.max_logits)
+      static_cast<Real*>(call.max_logits)[offset] = totals.max_logit;
     if (is_writer && call.lse_remainder) {
       static_cast<Real*>(call.lse_remainder)[offset] = finished.lse_remainder;
     }
@@ -168,6 +185,8 @@ class Tile {
   }
 
   JAXFLASH_DEVICE bool is_shown(int key) const {
+    if (state_.slices.shows(key)) return true;
+    if (state_.slices.hides(key)) return false;
     const int64_t first = position();
     bool is_shown = false;
 #pragma unroll 1
@@ -186,8 +205,14 @@ class Tile {
   TileState& state_;
 };
 
-// A block's shared memory, besides its kernel's own.
-template <int kWarps>
+// Of one of a thread's two rows, whose logits are the scores that `softmax` was given.
+template <class Softmax>
+JAXFLASH_DEVICE RowTotals<float> totals_of(const Softmax& softmax, int half) {
+  return {softmax.shift(half), softmax.sum(half), kFindsMaxima ? softmax.max_logit(half, 1) : 0};
+}
+
+// A block's shared memory, besides its kernel's own. `kSharers` consecutive warps are one worker.
+template <int kWarps, int kSharers = 1>
 struct SplitKvStorage {
   PrefixSums<kWarps> prefix_sums;
   TileState states[kWarps];
@@ -198,7 +223,7 @@ struct SplitKvStorage {
   JAXFLASH_DEVICE void each_share(const Parameters& parameters, Visit visit) {
     prefix_sums.open(parameters);
     const int warp = warp_index();
-    Worker worker(parameters, blockIdx.x * kWarps + warp);
+    Worker worker(parameters, (blockIdx.x * kWarps + warp) / kSharers);
     if (worker.team >= parameters.teams) return;
     for (Interval left = prefix_sums.units_of(parameters, worker.team); !left.empty();) {
       const Share share = prefix_sums.share_from(parameters, left.begin, left.end);

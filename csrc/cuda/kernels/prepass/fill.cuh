@@ -33,6 +33,7 @@ __global__ void fill_lse(const __grid_constant__ ForwardCall call, const Depende
   if (row >= shape.rows()) return;
   const Real* const sinks = static_cast<const Real*>(call.attention.score.sinks);
   static_cast<Real*>(call.lse)[row] = sinks ? sinks[row / shape.queries] : -INFINITY;
+  if (call.max_logits) static_cast<Real*>(call.max_logits)[row] = -INFINITY;
 }
 
 }  // namespace jaxflash::cuda

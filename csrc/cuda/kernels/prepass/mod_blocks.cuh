@@ -21,8 +21,6 @@ struct ClassifyParameters {
 
 inline constexpr int kClassifyWarps = 4;
 
-using MaskBounds = RangeMachine<2 * kMaskBlock>;
-
 // One strip of one head, as far as the other masks leave it visible.
 template <class Machine>
 class StripClassifier {
@@ -87,12 +85,9 @@ class StripClassifier {
 
   JAXFLASH_DEVICE int bound(Interval queries, Interval keys) const {
     if (keys.empty()) return kSomeHidden;
-    Machine machine{mask_.mod, ranges_of({b_, head_, moved_position(first_position_, queries.begin),
-                                          keys.begin},
-                                         queries.end - queries.begin, keys.end - keys.begin)};
-    run_mask_program(machine);
-    if (!machine.result.contains(0)) return kSomeVisible;
-    return machine.result.is_single() ? kSomeHidden : kUndecided;
+    return bound_mask<Machine>(
+        mask_, {b_, head_, moved_position(first_position_, queries.begin), keys.begin},
+        queries.end - queries.begin, keys.end - keys.begin);
   }
 
   // The cell with this corner.

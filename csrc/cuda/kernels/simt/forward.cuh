@@ -133,6 +133,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const FinishedRow<Real> finished = finish_row(softmax.maximum, softmax.sum, sink);
   const int64_t offset = shape.row_offset(b, head, query);
   static_cast<Real*>(call.lse)[offset] = finished.lse;
+  if (call.max_logits) static_cast<Real*>(call.max_logits)[offset] = softmax.maximum;
   if (call.lse_remainder) static_cast<Real*>(call.lse_remainder)[offset] = finished.lse_remainder;
 }
 

@@ -22,7 +22,8 @@ struct ForwardParameters {
   Schedule schedule;
 };
 
-// With `kCached`, keys may be paged, tokens FP8, and the batch ragged.
+// With `kCached`, keys may be paged, tokens FP8, and the batch ragged. It takes every
+// invariant call, so that all have the same tiles.
 template <class Config, bool kCached>
 struct ForwardOf {
   using Parameters = ForwardParameters;
@@ -145,7 +146,7 @@ struct ForwardOf {
                   factors);
       store_rows<Element>(output[band], factors, parameters.call.output, rows, coord.head,
                           coord.row);
-      if constexpr (!kCached) {
+      if constexpr (!kCached || kIsInvariant) {
         store_remainders<Element>(output[band], factors, parameters.call.output_remainder, rows,
                                   coord.head, coord.row);
       }

@@ -17,8 +17,7 @@ class alignas(128) SharedTile : public Panels<kRows, kWidth> {
   using Layout::kPanelBytes, Layout::kPanelWidth, Layout::kRowBytes, Layout::moved;
 
   JAXFLASH_DEVICE uint32_t address(unsigned row, unsigned column) const {
-    return shared_address(this) + column / kPanelWidth * kPanelBytes + row * kRowBytes +
-           (column % kPanelWidth * 2 ^ Layout::line_of(row) * 16);
+    return shared_address(this) + Layout::offset_of(row, column);
   }
 
   // The whole block starts copying a head's tokens from `first` on. Whatever lies past the array's

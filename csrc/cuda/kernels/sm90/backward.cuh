@@ -63,7 +63,8 @@ struct BackwardProducers {
       shared.column_pipeline.producer_commit(step, Kernel::kColumnBytes, [](uint64_t*) {});
       // The first tile of keys leads the others through the queries, so it reads them from memory.
       const int ahead = coord.column - 2 * Kernel::kColumns;
-      if (Kernel::kOwnsKeys && coord.row == 0 && ahead >= 0 && elected()) {
+      if (Kernel::kOwnsKeys && parameters.schedule.descends && coord.row == 0 && ahead >= 0 &&
+          elected()) {
         const TileSource later{columns.origin, columns.head, ahead};
         Kernel::ColumnTile::prefetch_to_l2(parameters.columns, later);
         Kernel::ColumnValueTile::prefetch_to_l2(parameters.column_values, later);

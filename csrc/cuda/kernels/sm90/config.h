@@ -8,9 +8,6 @@
 
 namespace jaxflash::cuda::sm90 {
 
-// The smallest page whose boxes start on a swizzle period.
-inline constexpr int kSmallestPage = 8;
-
 // What a kernel computes: the output, or the gradients of these operands.
 enum class Pass { kForward, kKeysAndValues, kKeys, kValues, kQueries };
 
@@ -58,15 +55,25 @@ constexpr Tiling tiling_of(Pass pass, HeadDims dims, unsigned options) {
   }
 }
 
+// An invariant call's tiles are as wide with options as without, so a mask array changes no bit.
+constexpr Tiling invariant_tiling(HeadDims dims, unsigned options) {
+  Tiling tiling = tiling_of(Pass::kForward, dims, 0);
+  if (options != 0) tiling.groups = 2;
+  return tiling;
+}
+
 // `kOptions` are none, one alone or any, as in ScoreRule.
-template <class ElementType, HeadDims kHeadDimsValue, unsigned kOptionsValue, Pass kPassValue>
+template <class ElementType, HeadDims kHeadDimsValue, unsigned kOptionsValue, Pass kPassValue,
+          bool kInvariantValue = false>
 struct Config {
   using Element = ElementType;
   static constexpr HeadDims kHeadDims = kHeadDimsValue;
   static constexpr unsigned kOptions = kOptionsValue;
   static constexpr bool kGeneral = kOptions == kAnyOptions;
   static constexpr Pass kPass = kPassValue;
-  static constexpr Tiling kTiling = tiling_of(kPass, kHeadDims, kOptions);
+  static constexpr bool kInvariant = kInvariantValue;
+  static constexpr Tiling kTiling =
+      kInvariant ? invariant_tiling(kHeadDims, kOptions) : tiling_of(kPass, kHeadDims, kOptions);
 
   // Whether warpgroups start their products in turn.
   static constexpr bool kPingPong = kPass == Pass::kForward || kHeadDims.head > 128;

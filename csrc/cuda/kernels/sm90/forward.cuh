@@ -16,14 +16,8 @@ struct ForwardProducers {
 
   JAXFLASH_DEVICE static void schedule(const ForwardParameters& parameters, Shared& shared) {
     const Mask& mask = parameters.call.attention.mask;
-    shared.steps.run(mask, parameters.plan, parameters.schedule, [&](const TileCoord& coord) {
-#pragma unroll 1
-      for (int group = 0; group < Kernel::kGroups; ++group) {
-        // The queries' buffers come free only just before they are needed again.
-        const TileSource source = queries_of<Steps>(parameters, coord, group);
-        if (elected()) Kernel::QueryTile::prefetch_to_l2(parameters.query, source);
-      }
-    });
+    shared.steps.run(mask, parameters.plan, parameters.schedule,
+                     [&](const TileCoord& coord) { prefetch_queries(parameters, shared, coord); });
   }
 
   JAXFLASH_DEVICE static void load_keys(const ForwardParameters& parameters, Shared& shared) {
@@ -33,8 +27,9 @@ struct ForwardProducers {
     const unsigned steps = shared.steps.follow([&](unsigned step, const Step& next) {
       reader.find(next);
       shared.key_pipeline.producer_acquire(step);
-      reader.load(shared.keys[step % kStages], parameters.key, shared.pipeline, step);
-      if (next.flags & Step::kFirst) load_queries(parameters, shared, next.coord, item++);
+      reader.load(shared.keys[step % kStages], parameters.key, attention.key, shared.pipeline,
+                  step);
+      if (next.flags & Step::kFirst) load_queries(parameters, shared, next, item++);
     });
     shared.key_pipeline.producer_acquire(steps);
     shared.pipeline.producer_commit(steps);
@@ -51,7 +46,8 @@ struct ForwardProducers {
       Steps::prefetch_arrays(attention, before);
       reader.find(before);
       shared.pipeline.producer_acquire(step);
-      reader.load(shared.values.tile(step % kStages), parameters.value, shared.pipeline, step);
+      reader.load(shared.values.tile(step % kStages), parameters.value, attention.value,
+                  shared.pipeline, step);
     }
   }
 };

@@ -22,6 +22,8 @@ class ForwardConsumer {
   using Softmax = OnlineSoftmax<Element, Kernel::kDrops>;
   static constexpr Side kSide = Kernel::kSide;
   static constexpr unsigned kOptions = Config::kOptions;
+  // One that the exponents may take in steps with no mask, which rounds differently.
+  static constexpr unsigned kExponentOption = Config::kInvariant ? 0 : kOptions;
   static constexpr int kStages = Kernel::kStages;
 
  public:
@@ -115,7 +117,8 @@ class ForwardConsumer {
   JAXFLASH_DEVICE void unmasked_steps() {
     constexpr int kStepsPerVote = 16;
     const PolynomialSoftcap& polynomial = parameters_.polynomial_softcap;
-    if (kOptions == kSoftcap && group_agrees(group_, softmax_.lies_in(polynomial.rows, factor_))) {
+    if (kExponentOption == kSoftcap &&
+        group_agrees(group_, softmax_.lies_in(polynomial.rows, factor_))) {
       const auto attempt = [&](Scores& scores) {
         finish_qk(scores);
         return try_shortcut(scores, polynomial.exponents(scores));
@@ -132,13 +135,13 @@ class ForwardConsumer {
   }
 
   JAXFLASH_DEVICE bool try_unmasked(Scores& scores) {
-    if constexpr (kOptions == kAlibi) {
+    if constexpr (kExponentOption == kAlibi) {
       const OneSidedAlibi<Kernel::kColumns> alibi(terms_, shared_.steps.coord_of(step_).column);
       const bool agreed = group_agrees(group_, alibi.applies());
       finish_qk(scores);
       if (__builtin_expect(agreed, true))
         return try_shortcut(scores, alibi.exponents(scores, factor_));
-    } else if constexpr (kOptions == kScoreMod && kHasProductExponents) {
+    } else if constexpr (kExponentOption == kScoreMod && kHasProductExponents) {
       const auto exponents =
           product_exponents(attention_, coord(), terms_.loads, parameters_.scalars.scale, scores);
       finish_qk(scores);

@@ -83,7 +83,7 @@ struct Fp8Forward {
       load_values(step);
       values_entry = coord.b * attention.shape.key_heads + head;
       values_column = coord.column;
-      if (next.flags & Step::kFirst) load_queries(parameters, shared, coord, item++);
+      if (next.flags & Step::kFirst) load_queries(parameters, shared, next, item++);
     });
     shared.key_pipeline.producer_acquire(steps);
     shared.key_pipeline.producer_commit(steps);

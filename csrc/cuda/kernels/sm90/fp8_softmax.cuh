@@ -12,6 +12,8 @@ namespace jaxflash::cuda::sm90 {
 
 class Fp8Softmax {
  public:
+  static constexpr bool kKnowsMaxima = true;
+
   // Gives the weights, and what earlier ones must be multiplied by.
   template <int kColumns>
   JAXFLASH_DEVICE void weigh(Fragment<kColumns>& scores, float factor, float (&corrections)[2],
@@ -76,6 +78,7 @@ class Fp8Softmax {
 
   JAXFLASH_DEVICE float shift(int half) const { return maxima_[half]; }
   JAXFLASH_DEVICE float sum(int half) const { return quad_sum(sums_[half]) * lowering(half); }
+  JAXFLASH_DEVICE float max_logit(int half, float factor) const { return maxima_[half] * factor; }
 
   // What undoes the lift of a sum.
   JAXFLASH_DEVICE float lowering(int half) const { return fast_exp2(-lifts_[half]); }

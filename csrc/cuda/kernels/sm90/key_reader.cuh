@@ -23,6 +23,11 @@ class KeyReader {
                          : SequenceOrigin::of(attention_.mask.keys, coord.b),
                  attention_.shape.key_head_of(coord.head)};
     }
+    if (gathers()) {
+      b_ = coord.b;
+      source_.token = coord.column;
+      return;
+    }
     if (!pages_.tables) {
       source_.token = coord.column;
       return;
@@ -35,20 +40,50 @@ class KeyReader {
                                                        smaller(length_ - key, box_rows()));
   }
 
+  // `map` describes `array`, of which the tile takes the columns from `column` on.
   template <class Tile, class AnyPipeline>
-  JAXFLASH_DEVICE void load(Tile& tile, const TensorMap& map, AnyPipeline& pipeline,
-                            unsigned use) const {
+  JAXFLASH_DEVICE void load(Tile& tile, const TensorMap& map, const TokenArray& array,
+                            AnyPipeline& pipeline, unsigned use, int column = 0) const {
+    if (gathers()) {
+      gather(tile, array, column);
+      return pipeline.producer_commit(use);
+    }
     pipeline.producer_commit(use, Tile::kBytes, [&](uint64_t* barrier) {
-      if (!pages_.tables) tile.load(map, source_, barrier);
+      if (!pages_.tables) tile.load(map, source_, barrier, 0, column);
     });
-    if (pages_.tables) load_boxes(tile, map, pipeline.barrier(use));
+    if (pages_.tables) load_boxes(tile, map, pipeline.barrier(use), column);
   }
 
  private:
+  // Other calls with such pages go to the portable kernels, which round differently.
+  JAXFLASH_DEVICE bool gathers() const {
+    return kIsInvariant && pages_.tables && pages_.size() < kSmallestPage;
+  }
+
+  template <class Tile>
+  JAXFLASH_DEVICE void gather(Tile& tile, const TokenArray& array, int first_column) const {
+#pragma unroll 1
+    for (int row = lane_index(); row < kColumns; row += kWarpSize) {
+      const int key = source_.token + row;
+      const int page = key < length_ ? pages_.page_of(b_, key) : -1;
+      const uint16_t* const source =
+          array.at<uint16_t>(0, page < 0 ? 0 : pages_.token_of(page, key), source_.head);
+#pragma unroll 4
+      for (int column = 0; column < Tile::kPanels * Tile::kPanelWidth; column += 8) {
+        start_copy<16>(shared_address(&tile) + Tile::offset_of(row, column),
+                       source + first_column + column,
+                       page >= 0 && first_column + column < array.width);
+      }
+    }
+    finish_copies();
+    fence_proxy();
+  }
+
   // With small pages, this warp's own latency limits the kernel. Lanes' copies would start one
   // after another, whereas two boxes from one lane overlap.
   template <class Tile>
-  JAXFLASH_DEVICE void load_boxes(Tile& tile, const TensorMap& map, uint64_t* barrier) const {
+  JAXFLASH_DEVICE void load_boxes(Tile& tile, const TensorMap& map, uint64_t* barrier,
+                                  int column) const {
     const int rows = box_rows();
     const auto source_of = [&](int box) {
       return TileSource{{__shfl_sync(kAllLanes, source_.origin.token, box),
@@ -60,8 +95,9 @@ class KeyReader {
     for (int box = 0; box * rows < kColumns; box += 2) {
       const TileSource sources[] = {source_of(box), source_of(box + 1)};
       if (elected()) {
-        tile.load(map, sources[0], barrier, box * rows);
-        if ((box + 1) * rows < kColumns) tile.load(map, sources[1], barrier, (box + 1) * rows);
+        tile.load(map, sources[0], barrier, box * rows, column);
+        if ((box + 1) * rows < kColumns)
+          tile.load(map, sources[1], barrier, (box + 1) * rows, column);
       }
     }
     __syncwarp();
@@ -73,6 +109,7 @@ class KeyReader {
   const Attention& attention_;
   const Pages& pages_;
   const int32_t* const& starts_;
+  int b_ = 0;
   int length_ = 0;
   TileSource source_{};
 };

@@ -38,6 +38,9 @@ struct SequenceOrigin {
   }
 };
 
+// The smallest page whose boxes start on a swizzle period.
+inline constexpr int kSmallestPage = 8;
+
 // A tile of paged keys arrives in boxes of this many, each from one page.
 JAXFLASH_INLINE int page_box_rows(const Pages& pages, int tile_rows) {
   return smaller(pages.size(), tile_rows & -tile_rows);

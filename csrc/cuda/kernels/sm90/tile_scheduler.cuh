@@ -5,78 +5,67 @@
 #pragma once
 
 #include "cuda/kernels/common/schedule.cuh"
-#include "cuda/kernels/sm90/pipeline.cuh"
+#include "cuda/kernels/sm90/step_queue.cuh"
 #include "cuda/kernels/sm90/tensor_map.h"
 #include "cuda/kernels/tile/item_tiles.cuh"
 
 namespace jaxflash::cuda::sm90 {
 
-// Lives in shared memory. The loader may be `kLoaderLead` steps ahead of the oldest step that a
-// consumer still reads.
 template <Side kSide, int kRows, int kColumns, int kAlignment, bool kGeneral, bool kPaged,
           int kLoaderLead>
-class TileScheduler {
- public:
-  JAXFLASH_DEVICE void initialize() { pipeline_.initialize(1); }
+class TileScheduler : public StepQueue<kLoaderLead> {
+  using Queue = StepQueue<kLoaderLead>;
 
+ public:
   // The scheduler's warp. It calls `begin(coord)` for each item, well before its first step.
   template <class Begin>
   JAXFLASH_DEVICE void run(const Mask& mask, const Plan& plan, const Schedule& schedule,
                            Begin begin) {
-    unsigned step = 0;
+    typename Queue::Writer writer(*this);
     // Blocks that own keys may wait for earlier items, which must not be those of absent blocks.
     const int unclaimed = kSide == Side::kKeys ? 0 : gridDim.x;
     for (int index = kSide == Side::kKeys ? schedule.claim() : blockIdx.x;
          index < (kPaged ? schedule.count(plan) : schedule.items);
          index = schedule.claim() + unclaimed) {
-      const TileCoord coord = kPaged ? schedule.locate_queries<kRows>(plan, index)
-                                     : schedule.locate<kSide, kRows>(index);
-      begin(coord);
-      Reach reach = Tiles::reach_of(mask, plan, coord);
-      // A tile starts with a box of its own.
-      if (kPaged && plan.pages.tables) reach.any.begin &= -page_box_rows(plan.pages, kColumns);
-      schedule_item(mask, plan, reach, coord, kSide == Side::kKeys ? schedule.query_heads : 1,
-                    step);
+      Step item{kPaged ? schedule.locate_queries<kRows>(plan, index)
+                       : schedule.locate<kSide, kRows>(index)};
+      if (kIsInvariant && plan.rows_of(mask, item.coord.b).count <= kWarpRows) {
+        const int place = item.coord.head % schedule.packed_heads;
+        if (place % kWarps != 0) continue;  // An earlier item has this head.
+        item.heads = smaller(schedule.packed_heads - place, kWarps);
+      }
+      begin(item.coord);
+      if constexpr (kIsInvariant) {
+        for (int phase = -1;
+             (phase = Tiles::next_phase(mask, plan, item.coord, phase + 1)) < kColumns;)
+          add_tiles(mask, plan, schedule, item, phase, writer);
+      } else {
+        add_tiles(mask, plan, schedule, item, 0, writer);
+      }
+      if (writer.is_item_empty()) {  // It gets one step past the last column, which loads zeros.
+        item.coord.column =
+            round_up(mask.tokens<opposite(kSide)>().count, kPaged ? 256 : kWarpRows);
+        item.flags = Step::kPartial;
+        writer.add(item);
+      }
+      writer.end_item();
     }
-    write(step, {{}, Step::kStop});
-    pipeline_.producer_commit(step);
+    writer.stop();
   }
 
-  // The loader's warp. It calls `load(step, contents)`, which waits for the step's buffers to come
-  // free, and returns the number of steps.
-  template <class Load>
-  JAXFLASH_DEVICE unsigned follow(Load load) {
-    for (unsigned step = 0;; ++step) {
-      const int flags = wait(step);
-      if (flags & Step::kStop) return step;
-      load(step, Step{coord_of(step), flags});
-      if (step >= kLoaderLead) pipeline_.consumer_release(step - kLoaderLead);
-    }
-  }
-
-  // Gives a step's flags, once it is scheduled.
-  JAXFLASH_DEVICE int wait(unsigned step) {
-    pipeline_.consumer_wait(step);
-    return uniform(steps_[step % kLength].flags);
-  }
-
-  // For the loader, before it commits a step.
-  JAXFLASH_DEVICE void add_flag(unsigned step, int flag) {
-    if (lane_index() == 0) steps_[step % kLength].flags |= flag;
-  }
-
-  // For a step that the loader has committed.
-  JAXFLASH_DEVICE int flags_of(unsigned step) const { return steps_[step % kLength].flags; }
-
-  JAXFLASH_DEVICE TileCoord coord_of(unsigned step) const { return steps_[step % kLength].coord; }
+  using Queue::coord_of;
   JAXFLASH_DEVICE TileCoord coord_of(unsigned step, int warp) const {
-    return of_warp(coord_of(step), warp);
+    return of_warp(coord_of(step), warp, this->heads_of(step));
   }
 
   // Where a consumer warp's own rows lie in a tile. Those before the first row count as lying after
   // the last, where nothing is read or written.
-  JAXFLASH_DEVICE static TileCoord of_warp(TileCoord coord, int warp) {
-    coord.row += warp * kWarpRows;
+  JAXFLASH_DEVICE static TileCoord of_warp(TileCoord coord, int warp, int heads = 1) {
+    if (kIsInvariant && warp < heads) {
+      coord.head += warp;
+    } else {
+      coord.row += warp * kWarpRows;
+    }
     if (can_lead(kRows) && coord.row < 0) coord.row += kMaxAxis + 1;
     return coord;
   }
@@ -112,50 +101,31 @@ class TileScheduler {
 
  private:
   using Tiles = ItemTiles<kSide, kRows, kColumns, kGeneral, kPaged>;
-  static constexpr int kLength = 8;
-  static_assert(kLength >= kLoaderLead + 2);
+  static constexpr int kWarps = kRows / kWarpRows;
 
-  JAXFLASH_DEVICE void write(unsigned step, const Step& contents) {
-    pipeline_.producer_acquire(step);
-    if (lane_index() == 0) steps_[step % kLength] = contents;
-  }
-
-  // A step is committed when the next is found, since only then is it known not to be the last.
-  JAXFLASH_DEVICE void schedule_item(const Mask& mask, const Plan& plan, const Reach& reach,
-                                     TileCoord coord, int heads, unsigned& step) {
+  JAXFLASH_DEVICE static void add_tiles(const Mask& mask, const Plan& plan,
+                                        const Schedule& schedule, Step step, int phase,
+                                        typename Queue::Writer& writer) {
+    Reach reach = Tiles::reach_of(mask, plan, step.coord, phase);
+    // A tile starts with a box of its own.
+    if (kPaged && plan.pages.tables) reach.any.begin &= -page_box_rows(plan.pages, kColumns);
     const Tiles tiles(plan, reach, kAlignment);
-    const auto column_of = [&](int index) {  // See dq_turns.cuh.
-      return tiles.column_of(kSide == Side::kKeys ? tiles.count() - 1 - index : index);
+    const auto step_of = [&](int index) {
+      const bool descends = kSide == Side::kKeys && schedule.descends;
+      step.coord.column = tiles.column_of(descends ? tiles.count() - 1 - index : index);
+      return step;
     };
-    int first = Step::kFirst;
-    for (int head = 0; head < heads; ++head) {
-      TileCoord tile{coord.b, coord.head + head, coord.row};
-      for (int index = 0; index < tiles.count(); index += kWarpSize) {
-        tile.column = column_of(index + lane_index());  // Each lane classifies one tile.
-        const int flags = index + lane_index() < tiles.count()
-                              ? Tiles::classify(mask, plan, reach, tile)
+    const int heads = kSide == Side::kKeys ? schedule.query_heads : 1;
+    for (int head = 0; head < heads; ++head, ++step.coord.head) {
+      for (int first = 0; first < tiles.count(); first += kWarpSize) {
+        const int index = first + lane_index();  // Each lane classifies one tile.
+        const int flags = index < tiles.count()
+                              ? Tiles::classify(mask, plan, reach, step_of(index).coord)
                               : Step::kStop;
-        for (unsigned left = __ballot_sync(kAllLanes, flags != Step::kStop); left;
-             left &= left - 1) {
-          const int lane = __ffs(left) - 1;
-          if (!first) pipeline_.producer_commit(step++);
-          tile.column = column_of(index + lane);
-          write(step, {tile, __shfl_sync(kAllLanes, flags, lane) | first});
-          first = 0;
-        }
+        writer.add_from_lanes(flags, [&](int lane) { return step_of(first + lane); });
       }
     }
-    // An item that sees nothing gets one step past the last column, which loads zeros.
-    if (first) {
-      coord.column = round_up(mask.tokens<opposite(kSide)>().count, kPaged ? 256 : kWarpRows);
-      write(step, {coord, Step::kFirst | Step::kPartial});
-    }
-    if (lane_index() == 0) steps_[step % kLength].flags |= Step::kLast;
-    pipeline_.producer_commit(step++);
   }
-
-  Step steps_[kLength];
-  Pipeline<kLength> pipeline_;  // one use a step, which the loader releases for everyone
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -18,7 +18,8 @@ class BiasTile {
       : column_(coord.column + lane_column()),
         last_column_((kRowsAreQueries ? array.keys : array.queries) - 1),
         column_stride_(kRowsAreQueries ? 1 : array.keys),
-        paired_(kRowsAreQueries && array.keys % 2 == 0 && coord.column + kColumns <= array.keys),
+        paired_(kRowsAreQueries && array.keys % 2 == 0 && coord.column + kColumns <= array.keys &&
+                (!kIsInvariant || coord.column % 8 == 0)),
         in_pieces_(paired_ && array.keys % 8 == 0),
         is_whole_(!kRowsAreQueries && coord.row + kWarpRows <= array.keys &&
                   coord.column + kColumns <= array.queries) {

@@ -13,6 +13,7 @@ struct Reach {
   Interval any;  // of some row
   Interval all;  // of every row, but for holes
   bool has_holes;
+  int phase = 0;  // see `ItemTiles::next_phase`
 };
 
 template <Side kSide, int kRows, int kColumns, bool kGeneral, bool kPaged>
@@ -25,6 +26,11 @@ class ItemTiles {
   // causal window or among documents, only the two outer tiles then need masking, and every row
   // sees a key in the first that it takes. Paged tiles keep their start, which a page may dictate.
   JAXFLASH_DEVICE ItemTiles(const Plan& plan, const Reach& reach, int alignment = kWarpRows) {
+    if constexpr (kIsInvariant) {
+      start_ = reach.any.begin - (reach.any.begin - reach.phase) % kColumns;
+      count_ = ceil_div(reach.any.end - start_, kColumns);
+      return;
+    }
     if constexpr (kHasMaskMod) alignment = mask_alignment(kColumns);
     start_ = reach.any.begin / alignment * alignment;
     count_ = ceil_div(reach.any.end - start_, kColumns);
@@ -37,7 +43,8 @@ class ItemTiles {
 
   JAXFLASH_DEVICE int column_of(int index) const {
     // Queries take their latest keys first: those often score highest, which settles the softmax.
-    if (kSide == Side::kQueries) index = (descends_ || index == 0 ? count_ - index : index) - 1;
+    if (kSide == Side::kQueries && !kIsInvariant)
+      index = (descends_ || index == 0 ? count_ - index : index) - 1;
     return start_ + index * kColumns;
   }
 
@@ -52,15 +59,32 @@ class ItemTiles {
     return kSide == Side::kQueries ? Rectangle{rows, columns} : Rectangle{columns, rows};
   }
 
-  JAXFLASH_DEVICE static Reach reach_of(const Mask& mask, const Plan& plan,
-                                        const TileCoord& coord) {
+  // With `kIsInvariant`, rows take part only in tiles that start at their origin, or a whole number
+  // of tiles after it. So an item has a run of tiles for each remainder, or "phase", among its
+  // rows. Gives the first from `least` on, or else `kColumns`.
+  JAXFLASH_DEVICE static int next_phase(const Mask& mask, const Plan& plan, const TileCoord& coord,
+                                        int least) {
+    if (!kIsInvariant || !plan.query_spans) return least == 0 ? 0 : kColumns;
+    int found = kColumns;
+#pragma unroll 1
+    for (int row = lead_of(coord) + lane_index(); row < kRows; row += kWarpSize) {
+      const RowSpan span = plan.span<kSide>(mask, coord.b, coord.row + row);
+      const int phase = span.origin % kColumns;
+      if (!span.columns.empty() && phase >= least) found = smaller(found, phase);
+    }
+    return __reduce_min_sync(kAllLanes, found);
+  }
+
+  JAXFLASH_DEVICE static Reach reach_of(const Mask& mask, const Plan& plan, const TileCoord& coord,
+                                        int phase = 0) {
     Interval any{INT32_MAX, 0};
     Interval all{0, INT32_MAX};
     bool has_holes = false;
     const int count = kPaged ? plan.rows_of(mask, coord.b).count : mask.queries.count;
 #pragma unroll 1
     for (int row = lead_of(coord) + lane_index(); row < kRows; row += kWarpSize) {
-      const RowSpan span = plan.span<kSide>(mask, coord.b, coord.row + row);
+      RowSpan span = plan.span<kSide>(mask, coord.b, coord.row + row);
+      if (kIsInvariant && span.origin % kColumns != phase) span = {};
       // Queries past the array's end are never written, so they need no masking, unless a score
       // function may give them NaN.
       if (kSide == Side::kQueries && !kHasScoreMod && coord.row + row >= count) break;
@@ -70,7 +94,8 @@ class ItemTiles {
     }
     return {{__reduce_min_sync(kAllLanes, any.begin), __reduce_max_sync(kAllLanes, any.end)},
             {__reduce_max_sync(kAllLanes, all.begin), __reduce_min_sync(kAllLanes, all.end)},
-            __any_sync(kAllLanes, has_holes) != 0};
+            __any_sync(kAllLanes, has_holes) != 0,
+            phase};
   }
 
   // A tile's flags, or kStop if nothing in it is visible.
@@ -94,7 +119,7 @@ class ItemTiles {
 
   int start_;
   int count_;
-  bool descends_;
+  bool descends_ = false;
 };
 
 // What a warp sees at `coord`, in a partial step.

@@ -8,7 +8,9 @@ namespace jaxflash::cuda {
 
 // Under a mask function, tiles start at a multiple of this. Most of its `//` and `%` by powers of
 // two then have one value in the whole tile.
-JAXFLASH_INLINE constexpr int mask_alignment(int columns) { return columns & -columns; }
+JAXFLASH_INLINE constexpr int mask_alignment(int columns) {
+  return kIsInvariant ? 1 : columns & -columns;
+}
 
 template <int kPower>
 inline constexpr int kExponent = 1 + kExponent<kPower / 2>;

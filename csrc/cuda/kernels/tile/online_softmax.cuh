@@ -50,6 +50,8 @@ JAXFLASH_DEVICE auto linear_exponents(const Fragment<kColumns>& scores, float fa
 template <class Element, bool kDrops = false>
 class OnlineSoftmax {
  public:
+  static constexpr bool kKnowsMaxima = kFindsMaxima;
+
   // Whether `try_weights` is likely to succeed.
   JAXFLASH_DEVICE bool is_settled() const {
     return __all_sync(kAllLanes, fminf(limits_[0], limits_[1]) > 0);
@@ -84,7 +86,7 @@ class OnlineSoftmax {
     const float multiplier = factor * kLog2E;
     const float offsets[] = {-shifts_[0] * multiplier, -shifts_[1] * multiplier};
     Fragment<kColumns> exact;
-    Sums sums;
+    Sums sums{.heaviest = {sums_.heaviest[0], sums_.heaviest[1]}};
     if (kEarly > 0 && __builtin_expect(tries, true)) {
       weigh<0, kEarly>(exponents, offsets, keeps, exact, sums);
     } else if (kEarly > 0) {  // Left undefined, they would hold registers all the time.
@@ -101,6 +103,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums_.all[half] += sums.all[half];
+      sums_.heaviest[half] = sums.heaviest[half];
       if (kDrops) sums_.dropped[half] += sums.dropped[half];
     }
     return true;
@@ -130,6 +133,7 @@ class OnlineSoftmax {
       corrections[half] = fast_exp2((__fmul_rn(old, factor) - logit) * kLog2E);
       offsets[half] = large ? 0.0f : -shift * multiplier;
       subtrahends[half] = large ? logit : 0.0f;
+      if (kIsInvariant && top == -INFINITY) continue;
       limits_[half] = seen && !large ? limit_at(offsets[half]) : kUnsettled;
     }
     float multipliers[] = {multiplier, multiplier};
@@ -147,6 +151,9 @@ class OnlineSoftmax {
     rescale(corrections);
 
     Sums sums;
+    if constexpr (kFindsMaxima) {
+      sums = {.heaviest = {sums_.heaviest[0] * corrections[0], sums_.heaviest[1] * corrections[1]}};
+    }
     Fragment<kColumns> exact;
     const auto exponents = [&](int half, int slot, float offset) {
       return fmaf(scores(half, slot), multipliers[half], offset);
@@ -156,6 +163,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums_.all[half] = __fmul_rn(sums_.all[half], corrections[half]) + sums.all[half];
+      sums_.heaviest[half] = sums.heaviest[half];
       if (kDrops) {
         sums_.dropped[half] =
             __fmul_rn(sums_.dropped[half], corrections[half]) + sums.dropped[half];
@@ -183,6 +191,9 @@ class OnlineSoftmax {
 
   JAXFLASH_DEVICE float shift(int half) const { return shifts_[half]; }
   JAXFLASH_DEVICE float sum(int half) const { return quad_sum(sums_.all[half]); }
+  JAXFLASH_DEVICE float max_logit(int half, float factor) const {
+    return __fmul_rn(shifts_[half], factor) + logf(quad_max(sums_.heaviest[half]));
+  }
 
   // What a sum under the rounded weights must be multiplied by, to stand for one under the exact
   // weights. `rounded_sum` is that of a whole row's, as `try_weights` and `make_weights` gave them.
@@ -196,6 +207,7 @@ class OnlineSoftmax {
   struct Sums {  // of this lane's share
     float all[2] = {0, 0};
     float dropped[2] = {0, 0};
+    float heaviest[2] = {0, 0};  // with `kFindsMaxima`
   };
 
   static constexpr bool kIsWide = std::is_same_v<Element, __nv_bfloat16>;  // in its range
@@ -238,6 +250,10 @@ class OnlineSoftmax {
       if (slot < kBegin || slot >= kEnd) return;
       x = fast_exp2(exponents(half, slot, offsets[half]));
       sums.all[half] = slot == 0 ? x : sums.all[half] + x;
+      if constexpr (kFindsMaxima) {  // As integers, Hopper compares three in one instruction.
+        sums.heaviest[half] =
+            __int_as_float(max(__float_as_int(sums.heaviest[half]), __float_as_int(x)));
+      }
       if (kDrops && !keeps(half, slot)) {
         sums.dropped[half] += x;
         x = 0;
@@ -251,7 +267,8 @@ class OnlineSoftmax {
   Sums sums_;
 };
 
-// Writes a warp's lse, and gives what its weighted sums must be multiplied by, `gains` included.
+// Writes a warp's statistics, and gives what its weighted sums must be multiplied by, `gains`
+// included.
 template <class Softmax>
 JAXFLASH_DEVICE void finish_rows(const Softmax& softmax, const ForwardCall& call,
                                  const StoredRows& stored, const TileCoord& coord, float factor,
@@ -272,6 +289,16 @@ JAXFLASH_DEVICE void finish_rows(const Softmax& softmax, const ForwardCall& call
     const float remainder = half == 0 ? rows[0].lse_remainder : rows[1].lse_remainder;
     target[shape.row_offset(stored.batch, coord.head, stored.first + row)] =
         writes_lse ? lse : remainder;
+  }
+  if constexpr (Softmax::kKnowsMaxima) {
+    if (call.max_logits) {
+      const float maxima[] = {softmax.max_logit(0, factor), softmax.max_logit(1, factor)};
+      if (writes_lse && row < stored.count) {
+        static_cast<float*>(
+            call.max_logits)[shape.row_offset(stored.batch, coord.head, stored.first + row)] =
+            half == 0 ? maxima[0] : maxima[1];
+      }
+    }
   }
   output_factors[0] = rows[0].output_factor * gains[0];
   output_factors[1] = rows[1].output_factor * gains[1];

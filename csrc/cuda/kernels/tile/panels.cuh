@@ -22,6 +22,11 @@ struct Panels {
     return kRowBytes == 128 ? row % 8 : row / 2 % 4;
   }
 
+  JAXFLASH_DEVICE static uint32_t offset_of(unsigned row, unsigned column) {
+    return column / kPanelWidth * kPanelBytes + row * kRowBytes +
+           (column % kPanelWidth * 2 ^ line_of(row) * 16);
+  }
+
   // An address moved by constants: a multiple of 8 rows, and columns that carry into no bit of the
   // old column within its panel.
   JAXFLASH_DEVICE static uint32_t moved(uint32_t address, int rows, int columns) {

@@ -42,16 +42,16 @@ struct FragmentBits {
   }
 };
 
-// The columns that each of a warp's rows may see, in one register.
+// The columns that each of a warp's rows may see.
 struct WarpSpans {
-  int bound;  // lane `row` has the row's begin, and lane `16 + row` its end
+  int bound;       // lane `row` has the row's begin, and lane `16 + row` its end
+  int origin = 0;  // of that row
 
   template <Side kSide>
   JAXFLASH_DEVICE static WarpSpans of(const Mask& mask, const Plan& plan, const TileCoord& coord) {
-    const Interval columns =
-        plan.span<kSide>(mask, coord.b, coord.row + lane_index() % kWarpRows).columns;
+    const RowSpan span = plan.span<kSide>(mask, coord.b, coord.row + lane_index() % kWarpRows);
     __syncwarp();
-    return of(columns);
+    return {of(span.columns).bound, kIsInvariant ? span.origin : 0};
   }
 
   // Each lane gives those of row `lane % 16`.
@@ -67,8 +67,9 @@ struct WarpSpans {
   template <int kColumns>
   JAXFLASH_DEVICE FragmentBits<kColumns> bits(int first_column) const {
     using Bits = FragmentBits<kColumns>;
-    const auto before = [&](int lane) {
-      return Bits::before(__shfl_sync(kAllLanes, bound - first_column, lane));
+    const bool takes_part = !kIsInvariant || (first_column - origin) % kColumns == 0;
+    const auto before = [&, own = takes_part ? bound - first_column : 0](int lane) {
+      return Bits::before(__shfl_sync(kAllLanes, own, lane));
     };
     return {{before(kWarpRows + row_in_warp(0)) & ~before(row_in_warp(0)),
              before(kWarpRows + row_in_warp(1)) & ~before(row_in_warp(1))}};

@@ -59,7 +59,7 @@ Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, cons
   const Attention& attention = call.attention;
   ForwardParameters parameters{call, Scalars::of(attention), prepass.plan};
   if (!prepass.plan.pages.tables && !prepass.plan.key_starts &&
-      attention.key_dtype != DType::kFloat8) {
+      attention.key_dtype != DType::kFloat8 && !attention.is_invariant) {
     return launch_pass<Forward, Element, kHeadDims, Pass::kForward>(
         parameters, attention.shape.heads, is_general(attention), queue);
   }

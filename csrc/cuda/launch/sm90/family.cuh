@@ -7,26 +7,32 @@
 
 namespace jaxflash::cuda::sm90 {
 
+template <unsigned kValue>
+inline constexpr std::integral_constant<unsigned, kValue> kConstant;
+
 // Calls `run(config)`.
-template <class Element, HeadDims kHeadDims, Pass kPass, class Run>
+template <class Element, HeadDims kHeadDims, Pass kPass, bool kInvariant = false, class Run>
 Status with_config(unsigned options, Run run) {
+  const auto with = [&]<unsigned kOptions>(std::integral_constant<unsigned, kOptions>) {
+    return run(Config<Element, kHeadDims, kOptions, kPass, kInvariant>{});
+  };
   if constexpr (has_kernel(kPass, kHeadDims, true)) {
-    if (options == 0) return run(Config<Element, kHeadDims, 0, kPass>{});
+    if (options == 0) return with(kConstant<0>);
   }
   if constexpr (has_own_kernel(kSoftcap, kPass, kHeadDims)) {
-    if (options == kSoftcap) return run(Config<Element, kHeadDims, kSoftcap, kPass>{});
+    if (options == kSoftcap) return with(kConstant<kSoftcap>);
   }
   if constexpr (has_own_kernel(kAlibi, kPass, kHeadDims)) {
-    if (options == kAlibi) return run(Config<Element, kHeadDims, kAlibi, kPass>{});
+    if (options == kAlibi) return with(kConstant<kAlibi>);
   }
-  if constexpr (has_own_kernel(kDropout, kPass, kHeadDims)) {
-    if (options == kDropout) return run(Config<Element, kHeadDims, kDropout, kPass>{});
+  if constexpr (has_own_kernel(kDropout, kPass, kHeadDims) && !kInvariant) {
+    if (options == kDropout) return with(kConstant<kDropout>);
   }
   if constexpr (has_own_kernel(kScoreMod, kPass, kHeadDims)) {
-    if (options == kScoreMod) return run(Config<Element, kHeadDims, kScoreMod, kPass>{});
+    if (options == kScoreMod) return with(kConstant<kScoreMod>);
   }
-  if constexpr (has_kernel(kPass, kHeadDims, false)) {
-    return run(Config<Element, kHeadDims, kAnyOptions, kPass>{});
+  if constexpr (has_kernel(kPass, kHeadDims, false) || kInvariant) {
+    return with(kConstant<kAnyOptions>);
   } else {
     return internal_error("no kernel of this family takes the call's options");
   }
@@ -53,8 +59,13 @@ Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, cons
       return run(call, prepass, *items, queue);
     }
   }
-  return with_config<Element, HeadDims{kHeadSize, kValueSize}, Pass::kForward>(
-      options, [&](auto config) { return launch_forward<decltype(config)>(call, prepass, queue); });
+  constexpr HeadDims kHeadDims{kHeadSize, kValueSize};
+  const auto run = [&](auto config) {
+    return launch_forward<decltype(config)>(call, prepass, queue);
+  };
+  return call.attention.is_invariant
+             ? with_config<Element, kHeadDims, Pass::kForward, true>(options, run)
+             : with_config<Element, kHeadDims, Pass::kForward>(options, run);
 }
 
 template <class Element, int kHeadSize, int kValueSize>

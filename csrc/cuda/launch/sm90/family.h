@@ -25,6 +25,8 @@ Status run(const Call& call, const Prepass& prepass, const Queue& queue) {
     if (call.query_accumulator && !can_pair(call.attention))
       return run_wide_backward(call, prepass, queue);
     is_plain &= !call.scale_gradient;
+  } else {
+    is_plain |= call.attention.is_invariant;  // See `invariant_tiling`.
   }
   return is_plain ? with_family<Family, kPlainHeadDims>(call.attention, run_family)
                   : with_family<Family>(call.attention, run_family);

@@ -68,7 +68,8 @@ bool can_fuse(const BackwardCall& call) {
 bool takes(const Attention& attention) {
   const auto fits = [](int size) { return size <= kLargestHead && size % kHeadMultiple == 0; };
   return attention.dtype == DType::kFloat32 && fits(attention.shape.head_size) &&
-         fits(attention.shape.value_size) && options_of(attention, kTakenOptions) == 0;
+         fits(attention.shape.value_size) && options_of(attention, kTakenOptions) == 0 &&
+         !attention.is_invariant;
 }
 
 Status run(const ForwardCall& call, const Prepass& prepass, const Queue& queue) {

@@ -24,8 +24,9 @@ Status describe_call(const ForwardCall& call, const Plan& plan, ForwardParameter
   const int key_entries = plan.pages.tables ? plan.pages.count : entries;
   const int box_rows =
       plan.pages.tables ? page_box_rows(plan.pages, Kernel::kColumns) : Kernel::kColumns;
-  JAXFLASH_TRY(describe<typename Kernel::QueryTile>(parameters.query, attention.query, entries,
-                                                    mask.queries));
+  JAXFLASH_TRY(
+      describe<typename Kernel::QueryTile>(parameters.query, attention.query, entries, mask.queries,
+                                           query_box_warps(attention.is_invariant) * kWarpRows));
   JAXFLASH_TRY(describe<typename Kernel::KeyTile>(parameters.key, attention.key, key_entries,
                                                   mask.keys, box_rows));
   JAXFLASH_TRY(describe<typename Kernel::Values::Tile>(parameters.value, attention.value,
@@ -44,7 +45,7 @@ Status launch_forward(const ForwardCall& call, const Prepass& prepass, const Que
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/forward.cuh", "sm90::forward_kernel");
   Launchable<ForwardParameters> kernel(source);
-  if constexpr (Config::kOptions != kScoreMod)
+  if constexpr (Config::kOptions != kScoreMod && !Config::kInvariant)
     kernel = launchable<forward_kernel<Config>>.or_from(source);
   return launch(queue, kernel, persistent_blocks(parameters.schedule, queue.device),
                 WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared), parameters);
@@ -57,7 +58,7 @@ inline std::optional<ShortItems> short_items_of(const Attention& attention, cons
   constexpr int kItemJobs = 16;
   const Shape& shape = attention.shape;
   const Mask& mask = attention.mask;
-  if (plan.pages.tables || plan.query_starts ||
+  if (plan.pages.tables || plan.query_starts || attention.is_invariant ||
       options_of(attention) & (kDropout | kMaskMod | kScoreMod)) {
     return {};
   }
@@ -93,7 +94,9 @@ Status launch_short_forward(const ForwardCall& call, const Prepass& prepass, Sho
   items.groups = smaller(items.rows / kGroupRows * items.heads, Kernel::kMostGroups);
   ShortParameters parameters{.items = items};
   JAXFLASH_TRY(describe_call<Kernel>(call, prepass.plan, parameters.forward));
-  return launch(queue, launchable<short_forward_kernel<Kernel>>,
+  const KernelSource source = source_of<typename Kernel::Stage, Kernel>(
+      "cuda/kernels/sm90/short_forward.cuh", "sm90::short_forward_kernel");
+  return launch(queue, launchable<short_forward_kernel<Kernel>>.or_from(source),
                 int64_t{shape.batch} * shape.key_heads * items.runs, items.groups * kGroupThreads,
                 Kernel::shared_bytes(items), parameters);
 }

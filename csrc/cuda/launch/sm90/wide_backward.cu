@@ -30,6 +30,7 @@ struct WideFamily {
         describe<QueryTile>(parameters.cotangent, call.output_cotangent, batch, mask.queries));
     JAXFLASH_TRY(schedule_keys(call, Kernel::kKeys, {}, queue.device, prepass.counters,
                                parameters.schedule));
+    parameters.schedule.descends = true;
     return launch(queue, launchable<wide_backward_kernel<Kernel>>,
                   persistent_blocks(parameters.schedule, queue.device),
                   WarpRoles<Kernel::kGroups>::kThreads, sizeof(typename Kernel::Shared),

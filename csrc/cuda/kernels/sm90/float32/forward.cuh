@@ -116,6 +116,7 @@ struct Forward : Block<Side::kQueries, kWidth, 2, kGeneral> {
       if (query >= shape.queries || lane_column() != 0) continue;
       const int64_t offset = shape.row_offset(coord.b, coord.head, query);
       static_cast<float*>(call.lse)[offset] = finished.lse;
+      if (call.max_logits) static_cast<float*>(call.max_logits)[offset] = softmax.maxima[half];
       if (call.lse_remainder) {
         static_cast<float*>(call.lse_remainder)[offset] = finished.lse_remainder;
       }
