@@ -102,19 +102,43 @@ Prepared prepare(const Attention& attention, const Mods& mods, const Kernels& ke
   return {SegmentIndex(attention), Functions(mods, attention.shape, attention.dtype, kernel.loops)};
 }
 
+// Runs a block's segments one at a time, since each has tiles of its own.
+template <class Run>
+void for_segments(const Mask& mask, ForwardTask task, const Run& run) {
+  const Interval block = task.part.queries;
+  bool is_done[kBlockQueries] = {};
+  for (int first = block.begin; first < block.end; ++first) {
+    if (is_done[first - block.begin]) continue;
+    task.part.segment = larger(mask.queries.segment(task.part.b, first), -1);
+    for (int query = first; query < block.end; ++query) {
+      if (!task.part.has_query(mask, query)) continue;
+      is_done[query - block.begin] = true;
+      task.part.queries = {first, query + 1};
+    }
+    run(task);
+  }
+}
+
 void run_plan(const ForwardCall& call, const Mods& mods, const ForwardPlan& plan,
               const Threads& threads) {
   const Kernels& kernel = kernels();
   const Prepared prepared = prepare(call.attention, mods, kernel);
   run_tasks(worthwhile(threads, plan.work()), plan.tasks(), [&](int64_t i, Scratch& scratch) {
-    kernel.forward(call, prepared, plan.task(i), scratch);
+    const auto run = [&](const ForwardTask& task) {
+      scratch.release();
+      kernel.forward(call, prepared, task, scratch);
+    };
+    if (call.attention.is_invariant && call.attention.mask.queries.segments) {
+      for_segments(call.attention.mask, plan.task(i), run);
+    } else {
+      run(plan.task(i));
+    }
   });
   if (plan.merges().empty()) return;
-  run_tasks(worthwhile(threads, plan.merge_work()), plan.merges().size(),
-            [&](int64_t i, Scratch& scratch) {
-              const ForwardPlan::Merge merge = plan.merges()[i];
-              kernel.merge(call, plan.task(merge.first_task), merge.pieces, scratch);
-            });
+  run_tasks(worthwhile(threads, plan.merge_work()), plan.merges().size(), [&](int64_t i, Scratch&) {
+    const ForwardPlan::Merge merge = plan.merges()[i];
+    kernel.merge(call, plan.task(merge.first_task), merge.pieces);
+  });
 }
 
 // Writes the results of a ragged batch's tokens that lie in no sequence.
@@ -125,9 +149,11 @@ void pad(const ForwardCall& call, Interval tokens) {
   const DType dtype = call.attention.dtype;
   clear(static_cast<std::byte*>(call.output.data) + tokens.begin * stride * size_of(dtype),
         (tokens.end - tokens.begin) * stride, dtype);
-  for (int head = 0; head < shape.heads; ++head) {
-    Real* lse = static_cast<Real*>(call.lse) + shape.row_offset(0, head, 0);
-    std::fill(lse + tokens.begin, lse + tokens.end, -INFINITY);
+  for (void* result : {call.lse, call.max_logits}) {
+    for (int head = 0; result && head < shape.heads; ++head) {
+      Real* row = static_cast<Real*>(result) + shape.row_offset(0, head, 0);
+      std::fill(row + tokens.begin, row + tokens.end, -INFINITY);
+    }
   }
 }
 

@@ -8,21 +8,27 @@ namespace {
 // A sequence with no more queries than this is decoding: its heads share tasks, and its keys are
 // cut.
 constexpr int kFewQueries = 16;
-constexpr int kShortestPiece = 1024;
 constexpr int kMostPieces = 64;
 // Reading a key and a value takes about as long as their products with this many queries.
 constexpr int kQueriesPerRead = 8;
 
-// Cuts the keys that some query sees. There is at least one piece, since results must be written.
-Cut cut_visible_keys(const Mask& mask, int b) {
+// Cuts the keys that some query sees, for tasks of `rows` rows. There is at least one piece, since
+// results must be written.
+Cut cut_visible_keys(const Mask& mask, int b, int rows, bool is_invariant) {
   Interval reach;
   for (int query = 0; query < mask.queries.count; ++query) {
     reach = hull(reach, mask.interval<Side::kQueries>(b, query));
   }
   if (reach.empty()) return whole(1);
-  const int origin = reach.begin / kTileKeys * kTileKeys;
+  const int alignment = is_invariant ? kPieceKeys : kTileKeys;
+  const int origin = reach.begin / alignment * alignment;
   const int size = reach.end - origin;
-  const int pieces = clamped(size / kShortestPiece, 1, kMostPieces);
+  if (is_invariant) {
+    // These pieces cannot grow, and each segment has its own. One task gives the same bits.
+    const bool fits = ceil_div(size, kPieceKeys) <= kMostPieces * kBlockQueries / rows;
+    return {size, fits && !mask.keys.segments ? kPieceKeys : size, origin};
+  }
+  const int pieces = clamped(size / kPieceKeys, 1, kMostPieces);
   return {size, round_up(ceil_div(size, pieces), kTileKeys), origin};
 }
 
@@ -55,7 +61,8 @@ void ForwardPlan::add(int b, Sequence sequence) {
   if (0 < sequence.queries && sequence.queries <= kFewQueries) {
     if (!attention_.dropout.seeds)
       entry.group.step = smaller(group, kBlockQueries / sequence.queries);
-    entry.keys = cut_visible_keys(mask_of(attention_.mask, sequence), b);
+    entry.keys = cut_visible_keys(mask_of(attention_.mask, sequence), b,
+                                  entry.group.step * sequence.queries, attention_.is_invariant);
   }
   entries_.push_back(entry);
 

@@ -11,10 +11,17 @@ namespace jaxflash::cpu {
 
 // A box in [B,N,T,S]. Its queries begin at a block and its keys at a tile.
 struct Part {
+  static constexpr int32_t kEverySegment = -2;
+
   int b = 0;
   Interval heads;
   Interval queries;
   Interval keys;
+  int32_t segment = kEverySegment;  // or the only one whose queries count, where -1 is padding
+
+  JAXFLASH_INLINE bool has_query(const Mask& mask, int query) const {
+    return segment == kEverySegment || segment == larger(mask.queries.segment(b, query), -1);
+  }
 
   // A row is a query of a head. Those of one query are adjacent.
   JAXFLASH_INLINE int head_count() const { return heads.end - heads.begin; }
@@ -60,7 +67,7 @@ struct Prepared {
 struct Kernels {
   void (*forward)(const ForwardCall&, const Prepared&, const ForwardTask&, Scratch&);
   // Writes the results of a block whose pieces of keys have all run. The task is the first piece's.
-  void (*merge)(const ForwardCall&, const ForwardTask&, int pieces, Scratch&);
+  void (*merge)(const ForwardCall&, const ForwardTask&, int pieces);
   void (*backward)(const BackwardCall&, const Prepared&, const Part&, Gradients, Scratch&);
   Loops loops;
 };

@@ -24,7 +24,7 @@ class Backward {
         mods_(scratch, functions, true),
         capture_sums_(wanted.of_captures, scratch),
         logits_(scratch, attention_, mods_),
-        tile_(scratch, shape_),
+        tile_(scratch, attention_),
         query_rows_(take_matrix<Real>(scratch, kBlockQueries, shape_.head_size)),
         cotangent_rows_(take_matrix<Real>(scratch, kBlockQueries, shape_.value_size)),
         queries_(scratch, shape_.head_size),
@@ -65,7 +65,7 @@ class Backward {
 
   void run_block(int head) {
     for (int s = 0; s < block_.count; ++s) start(s);
-    block_.for_tiles(attention_.mask, mods_, part_.keys,
+    block_.for_tiles(attention_.mask, mods_, part_.keys, 0,
                      [&](Interval tile, const Interval* visible) {
                        tile_.read(attention_, part_.b, head, tile);
                        for (int s = 0; s < block_.count; ++s) {

@@ -17,9 +17,11 @@ class Forward {
         attention_(call.attention),
         mods_(scratch, functions, task.part.head_count() == 1),
         logits_(scratch, attention_, mods_),
-        tile_(scratch, attention_.shape, task.pages),
+        tile_(scratch, attention_, task.pages),
         products_(scratch, attention_.shape),
-        weights_(take_matrix<Real>(scratch, kTileKeys, kWidth)) {
+        weights_(take_matrix<Real>(scratch, kTileKeys, kWidth)),
+        totals_(take_matrix<Real>(scratch, attention_.is_invariant ? task.part.rows() : 0,
+                                  partial_size(attention_.shape))) {
     attention_.mask = mask_of(attention_.mask, task.sequence);
   }
 
@@ -27,15 +29,17 @@ class Forward {
     const Part& part = task_.part;
     block_.locate(attention_.mask, segments, part);
     for (int s = 0; s < block_.count; ++s) start(s);
-    block_.for_tiles(attention_.mask, mods_, part.keys,
+    const int origin = part.segment < 0 ? 0 : segments.find(part.b, part.segment).keys.begin;
+    block_.for_tiles(attention_.mask, mods_, part.keys, origin,
                      [&](Interval tile, const Interval* visible) {
+                       if (attention_.is_invariant) enter_piece((tile.begin - origin) / kPieceKeys);
                        tile_.read(attention_, part.b, part.heads.begin, tile);
                        for (int s = 0; s < block_.count; ++s) {
                          if (!visible[s].empty())
                            attend(s, visible[s], visible[s].begin - tile.begin);
                        }
                      });
-    for (int s = 0; s < block_.count; ++s) finish(s);
+    finish();
   }
 
  private:
@@ -52,8 +56,25 @@ class Forward {
                     [&](int) { return strip.sees_keys(lane); });
       }
     });
+    clear_sums(s);
+  }
+
+  void clear_sums(int s) {
+    products_.clear_outputs(s);
     fill(maxima_[s], kWidth, kHidden<Real>);
     fill(sums_[s], kWidth, 0);
+  }
+
+  // Sets the sums aside if they are those of an earlier piece of keys.
+  void enter_piece(int piece) {
+    if (piece_ != piece && piece_ >= 0) {
+      for_rows([&](int row, RowSums<Real> sums) {
+        (has_totals_ ? join_row<Real> : save_row<Real>)(attention_.shape, totals_[row], sums);
+      });
+      has_totals_ = true;
+      for (int s = 0; s < block_.count; ++s) clear_sums(s);
+    }
+    piece_ = piece;
   }
 
   // `keys` begin at row `first_row` of the tile.
@@ -103,14 +124,29 @@ class Forward {
     });
   }
 
-  void finish(int s) {
-    const Matrix<Real> outputs = products_.outputs(s);
-    for (int lane = 0; lane < block_.strips[s].queries.count; ++lane) {
-      const RowSums<Real> sums{maxima_[s][lane], sums_[s][lane], outputs[lane]};
+  void finish() {
+    const Shape& shape = attention_.shape;
+    for_rows([&](int row, RowSums<Real> sums) {
+      if (has_totals_) {
+        join_row(shape, totals_[row], sums);
+        sums = sums_of(totals_[row]);
+      }
       if (task_.partials) {
-        save_row(attention_.shape, task_, s * kWidth + lane, sums);
+        save_row(shape, partial_row<Real>(shape, task_, 0, row), sums);
       } else {
-        write_row(call_, task_, s * kWidth + lane, sums);
+        write_row(call_, task_, row, sums);
+      }
+    });
+  }
+
+  // Calls `use(row, sums)` for each row of the part's own queries.
+  void for_rows(const auto& use) {
+    for (int s = 0; s < block_.count; ++s) {
+      const Strip<Real>& strip = block_.strips[s];
+      const Matrix<Real> outputs = products_.outputs(s);
+      for (int lane = 0; lane < strip.queries.count; ++lane) {
+        if (!task_.part.has_query(attention_.mask, strip.query_of(lane))) continue;
+        use(s * kWidth + lane, RowSums<Real>{maxima_[s][lane], sums_[s][lane], outputs[lane]});
       }
     }
   }
@@ -123,6 +159,9 @@ class Forward {
   KeyTile<Real> tile_;
   Products products_;
   Matrix<Real> weights_;  // of one strip and one tile
+  Matrix<Real> totals_;   // of an invariant pass: partial rows, over the pieces before `piece_`
+  bool has_totals_ = false;
+  int piece_ = -1;
   Block<Real> block_;
   Real maxima_[Block<Real>::kMaxStrips][kWidth];
   Real sums_[Block<Real>::kMaxStrips][kWidth];

@@ -28,11 +28,11 @@ void forward(const ForwardCall& call, const Prepared& prepared, const ForwardTas
   }
 }
 
-void merge(const ForwardCall& call, const ForwardTask& task, int pieces, Scratch& scratch) {
+void merge(const ForwardCall& call, const ForwardTask& task, int pieces) {
   if (call.attention.dtype == DType::kFloat64) {
-    merge_pieces<double>(call, task, pieces, scratch);
+    merge_pieces<double>(call, task, pieces);
   } else {
-    merge_pieces<float>(call, task, pieces, scratch);
+    merge_pieces<float>(call, task, pieces);
   }
 }
 

@@ -11,9 +11,11 @@ template <class Real>
 class KeyTile {
  public:
   // `pages` is null unless the call's key and value are caches.
-  KeyTile(Scratch& scratch, const Shape& shape, const Pages* pages = nullptr)
-      : keys(take_matrix<Real>(scratch, kTileKeys, shape.head_size)),
-        values(take_matrix<Real>(scratch, kTileKeys, shape.value_size)),
+  KeyTile(Scratch& scratch, const Attention& attention, const Pages* pages = nullptr)
+      : keys(take_matrix<Real>(scratch, kTileKeys, attention.shape.head_size)),
+        values(attention.is_latent()
+                   ? keys
+                   : take_matrix<Real>(scratch, kTileKeys, attention.shape.value_size)),
         pages_(pages) {}
 
   void read(const Attention& attention, int b, int head, Interval tile) {
@@ -25,16 +27,18 @@ class KeyTile {
     const int key_head = attention.shape.key_head_of(head);
     const auto read_both = [&]<class Element>(Element*) {
       read_rows<Element>(keys, attention.key, key_head, count);
-      read_rows<Element>(values, attention.value, key_head, count);
+      if (!attention.is_latent()) read_rows<Element>(values, attention.value, key_head, count);
     };
     if (attention.key_dtype == DType::kFloat8) {
       read_both(static_cast<Float8*>(nullptr));
     } else {
       with_elements<Real>(attention.key_dtype, nullptr, read_both);
     }
-    // Only with segments do several sequences share a tile.
-    if (attention.mask.keys.segments) {
-      spoiled_ = clear_spoiled_rows(keys, count) | clear_spoiled_rows(values, count);
+    // Only with segments do several sequences share a tile. Invariance also keeps a sequence's own
+    // hidden keys out.
+    if (attention.mask.keys.segments || attention.is_invariant) {
+      spoiled_ = clear_spoiled_rows(keys, count);
+      if (!attention.is_latent()) spoiled_ |= clear_spoiled_rows(values, count);
     }
   }
 
@@ -56,7 +60,7 @@ class KeyTile {
   }
 
   Matrix<Real> keys;
-  Matrix<Real> values;
+  Matrix<Real> values;  // of a latent cache, the same matrix
 
  private:
   // One head's rows lie too far apart for the processor to foresee, so they are fetched this many

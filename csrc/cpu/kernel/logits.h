@@ -78,10 +78,13 @@ class Logits {
           });
         });
         if (!logits.rule_.needs_distances()) continue;
-        centers_[v] = of_lanes(v, [&](int lane) {
-          return attention_.mask.template diagonal<Side::kQueries>(b, strip.query_of(lane)) -
-                 keys.begin;
-        });
+        for (int i = 0; i < kLanes<Real> && v * kLanes<Real> + i < strip.queries.count; ++i) {
+          const int query = strip.query_of(v * kLanes<Real> + i);
+          const int64_t center =
+              attention_.mask.template diagonal<Side::kQueries>(b, query) - keys.begin;
+          near_centers_[v][i] = center % kFar;
+          far_centers_[v][i] = center - center % kFar;
+        }
       }
     }
 
@@ -107,7 +110,10 @@ class Logits {
     }
 
     const HeadTerms<Reals>& head_terms(Pair pair) const { return terms_[pair.lane / kLanes<Real>]; }
-    Reals distance(Pair pair) const { return Real(pair.row) - centers_[pair.lane / kLanes<Real>]; }
+    Reals distance(Pair pair) const {
+      const int v = pair.lane / kLanes<Real>;
+      return Real(pair.row) - near_centers_[v] - far_centers_[v];
+    }
     void take_slope(Pair pair, Reals slope) const { store(slopes_[pair.row] + pair.lane, slope); }
 
     bool has_score_mod() const { return logits_.mods_.has_score(); }
@@ -142,6 +148,8 @@ class Logits {
     }
 
    private:
+    static constexpr int64_t kFar = 1 << 20;
+
     int rows() const { return keys_.end - keys_.begin; }
 
     // The strip's vector number `v`, with `value(lane)` in the lanes that hold a query.
@@ -176,7 +184,10 @@ class Logits {
     const Strip<Real>& strip_;
     const Interval keys_;
     HeadTerms<Reals> terms_[kStripVectors];
-    Reals centers_[kStripVectors] = {};  // counted from the first key, where floats are still exact
+    // Counted from the first key, in two exact parts. So a distance is rounded once, wherever the
+    // keys begin.
+    Reals near_centers_[kStripVectors] = {};
+    Reals far_centers_[kStripVectors] = {};
   };
 
   const Attention& attention_;

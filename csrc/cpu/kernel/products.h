@@ -24,6 +24,9 @@ class WideProducts {
   void start(int s, int /*count*/, const Read& read) {
     read(by_query_);
     transpose(queries_[s], by_query_, kWidth, shape_.head_size);
+  }
+
+  void clear_outputs(int s) {
     fill(outputs_[s].data, size_t{kWidth} * round_up(shape_.value_size, kLanes<Real>), 0);
   }
 
@@ -71,9 +74,10 @@ class NarrowProducts {
   void start(int, int count, const Read& read) {
     rows_ = count;
     read(queries_);
-    fill(outputs_.data, rows_ * outputs_.stride, 0);
     fill(dots_.data, kStrip<Real> * dots_.stride, 0);
   }
+
+  void clear_outputs(int) { fill(outputs_.data, rows_ * outputs_.stride, 0); }
 
   void dot(Matrix<Real> weights, int, Matrix<Real> keys, int count) {
     transpose(keys_, keys, count, shape_.head_size);

@@ -15,9 +15,10 @@ struct RowSums {
   Real* output;  // the sum of weights times values
 };
 
-// Overwrites `sums.output`.
+// Overwrites `sums.output`. Every route shares one copy of this code, and so its roundings.
 template <class Real>
-void write_row(const ForwardCall& call, const ForwardTask& task, int row, RowSums<Real> sums) {
+[[gnu::noinline]] void write_row(const ForwardCall& call, const ForwardTask& task, int row,
+                                 RowSums<Real> sums) {
   const Attention& attention = call.attention;
   const Shape& shape = attention.shape;
   const int b = task.part.b;
@@ -28,6 +29,11 @@ void write_row(const ForwardCall& call, const ForwardTask& task, int row, RowSum
   const int64_t offset = shape.row_offset(task.entry, head, token);
   static_cast<Real*>(call.lse)[offset] = finished.lse;
   if (call.lse_remainder) static_cast<Real*>(call.lse_remainder)[offset] = finished.lse_remainder;
+  if (call.max_logits) {
+    // A logit of NaN shows in the sum alone. One of +inf also makes that NaN.
+    const bool saw_nan = sums.sum != sums.sum && sums.maximum != INFINITY;
+    static_cast<Real*>(call.max_logits)[offset] = saw_nan ? sums.sum : sums.maximum;
+  }
 
   Real factor = finished.output_factor;
   if (factor == 0) {
@@ -35,6 +41,10 @@ void write_row(const ForwardCall& call, const ForwardTask& task, int row, RowSum
   } else {
     factor *= static_cast<Real>(attention.dropout.keep_factor) *
               attention.score.value_descales.of<Real>(b, shape.key_head_of(head));
+  }
+  if (attention.is_invariant) {
+    // A sum that has underflowed to -0 loses its sign to a hidden key, so it always must.
+    for (int index = 0, size = shape.value_size; index < size; ++index) sums.output[index] += 0;
   }
   const TokenRun run{task.entry, head, token, 1};
   const Matrix<Real> output{sums.output};
@@ -44,7 +54,13 @@ void write_row(const ForwardCall& call, const ForwardTask& task, int row, RowSum
   }
 }
 
-// The maximum, the sum and the output of a row, `piece` pieces of keys after the task's own.
+// A partial row holds the maximum, the sum and the output of a row over some of its keys.
+template <class Real>
+RowSums<Real> sums_of(Real* partial) {
+  return {partial[0], partial[1], partial + 2};
+}
+
+// That of a row, `piece` pieces of keys after the task's own.
 template <class Real>
 Real* partial_row(const Shape& shape, const ForwardTask& task, int piece, int row) {
   return static_cast<Real*>(task.partials) +
@@ -52,34 +68,37 @@ Real* partial_row(const Shape& shape, const ForwardTask& task, int piece, int ro
 }
 
 template <class Real>
-void save_row(const Shape& shape, const ForwardTask& task, int row, RowSums<Real> sums) {
-  Real* partial = partial_row<Real>(shape, task, 0, row);
+void save_row(const Shape& shape, Real* partial, RowSums<Real> sums) {
   partial[0] = sums.maximum;
   partial[1] = sums.sum;
   read_row(partial + 2, sums.output, shape.value_size);
 }
 
+// Adds the sums over further keys to a partial row. Only the side with the lower maximum is
+// multiplied, so a side that saw no key changes no bit of the other.
 template <class Real>
-void merge_pieces(const ForwardCall& call, const ForwardTask& task, int pieces, Scratch& scratch) {
+[[gnu::noinline]] void join_row(const Shape& shape, Real* partial, RowSums<Real> sums) {
+  const RowSums<Real> total = sums_of(partial);
+  const bool rises = sums.maximum > total.maximum;
+  const RowSums<Real> low = rises ? total : sums, high = rises ? sums : total;
+  const Real weight =
+      high.maximum == kHidden<Real> ? 0 : exp<Real>(broadcast(low.maximum - high.maximum))[0];
+  partial[0] = high.maximum;
+  partial[1] = low.sum * weight + high.sum;
+  for (int index = 0, size = shape.value_size; index < size; ++index) {
+    total.output[index] = low.output[index] * weight + high.output[index];
+  }
+}
+
+template <class Real>
+void merge_pieces(const ForwardCall& call, const ForwardTask& task, int pieces) {
   const Shape& shape = call.attention.shape;
-  Real* __restrict output = take_matrix<Real>(scratch, 1, shape.value_size).data;
   for (int row = 0; row < task.part.rows(); ++row) {
-    Real maximum = kHidden<Real>;
-    for (int piece = 0; piece < pieces; ++piece) {
-      maximum = larger(maximum, partial_row<Real>(shape, task, piece, row)[0]);
+    Real* total = partial_row<Real>(shape, task, 0, row);
+    for (int piece = 1; piece < pieces; ++piece) {
+      join_row(shape, total, sums_of(partial_row<Real>(shape, task, piece, row)));
     }
-    const Real offset = maximum == kHidden<Real> ? 0 : maximum;
-    Real sum = 0;
-    fill(output, shape.value_size, 0);
-    for (int piece = 0; piece < pieces; ++piece) {
-      const Real* partial = partial_row<Real>(shape, task, piece, row);
-      const Real weight = exp<Real>(broadcast(partial[0] - offset))[0];
-      sum += weight * partial[1];
-      for (int index = 0, size = shape.value_size; index < size; ++index) {
-        output[index] += weight * partial[2 + index];
-      }
-    }
-    write_row<Real>(call, task, row, {maximum, sum, output});
+    write_row(call, task, row, sums_of(total));
   }
 }
 

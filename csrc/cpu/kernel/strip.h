@@ -50,7 +50,9 @@ struct Strip {
       head_steps[lane] = part.head_of(first_row + lane) - queries.head;
       query_steps[lane] = part.query_of(first_row + lane) - queries.first;
       Interval keys;
-      if (lane < queries.count) keys = mask.interval<Side::kQueries>(b, query_of(lane));
+      if (lane < queries.count && part.has_query(mask, query_of(lane))) {
+        keys = mask.interval<Side::kQueries>(b, query_of(lane));
+      }
       if (mask.queries.segments && !keys.empty()) {
         const int32_t id = mask.queries.segment(b, query_of(lane));
         if (id != segment.id) segment = index.find(b, id);
@@ -134,12 +136,13 @@ struct Block {
 
   // Calls `use(tile, visible)` for each tile within `keys` that is not wholly hidden, where `tile`
   // is the hull of `visible`, the keys that each strip needs. `mods` are the task's BlockMods.
+  // Tiles count from key `origin`, before which the block sees none.
   template <class Use>
-  void for_tiles(const Mask& mask, auto& mods, Interval keys, const Use& use) const {
+  void for_tiles(const Mask& mask, auto& mods, Interval keys, int origin, const Use& use) const {
     keys = intersection(keys, reach);
     if (keys.empty()) return;
     mods.start_block(mask, *this);
-    for (int first = keys.begin / kTileKeys * kTileKeys;
+    for (int first = keys.begin - (keys.begin - origin) % kTileKeys;
          (first = mods.start_tile(first, keys.end)) < keys.end; first += kTileKeys) {
       Interval tile;
       Interval visible[kMaxStrips];
