@@ -185,17 +185,28 @@ def draft_tree(parents: ArrayLike, start: ArrayLike) -> MaskMod:
     parents = jnp.asarray(parents).astype(np.int32)
     if not (count := parents.shape[-1]):
         return causal
-    drafts = jnp.arange(count, dtype=np.int32).reshape((1,) * parents.ndim + (count,))
-    sees = (drafts == drafts.mT) | (drafts == parents[..., None])
-    for _ in range(count.bit_length()):  # Each round doubles the depth that it covers.
-        sees = sees @ sees
+    lineages = _lineages(parents)
 
     def mask_mod(b: Array, h: Array, q_idx: Array, kv_idx: Array) -> Array:
         first = _of_entry(start, 0, b).astype(np.int32)
-        is_ancestor = _of_entry(sees, 2, b, q_idx - first, kv_idx - first)
-        return (kv_idx <= q_idx) & ((kv_idx < first) | is_ancestor)
+        draft = jnp.clip(kv_idx - first, 0, count - 1)
+        # With one word for each query, nothing is loaded for a pair.
+        word = _of_entry(lineages, 2, b, q_idx - first, draft >> 5 if count > 32 else 0)
+        return (kv_idx <= q_idx) & ((kv_idx < first) | (word >> (draft & 31) & 1 == 1))
 
     return mask_mod
+
+
+def _lineages(parents: Array) -> Array:
+    """In int32 `[..., drafts, words]`, a bit for each draft itself and each of its ancestors."""
+    count = parents.shape[-1]
+    drafts = jnp.arange(count, dtype=np.int32).reshape((1,) * parents.ndim + (count,))
+    sees = (drafts == drafts.mT) | (drafts == parents[..., None])
+    for _ in range((count - 1).bit_length()):  # Each round doubles the depth that it covers.
+        sees = sees @ sees
+    bits = jnp.where(sees, 1 << (drafts & 31), 0)
+    words = [bits[..., first : first + 32].sum(-1, np.int32) for first in range(0, count, 32)]
+    return jnp.stack(words, -1)
 
 
 def t5_bias(table: ArrayLike, *, max_distance: int = 128, bidirectional: bool = True) -> ScoreMod:
@@ -234,7 +245,7 @@ def _t5_buckets(distances: np.ndarray, count: int, max_distance: int) -> np.ndar
     return np.where(distances < near, distances, np.minimum(far, count - 1))
 
 
-def _of_entry(array: ArrayLike, rank: int, b: Array, *indices: Array) -> Array:
+def _of_entry(array: ArrayLike, rank: int, b: Array, *indices: Array | int) -> Array:
     """An element of an array that has `rank` axes, or a batch axis before those."""
     array = jnp.asarray(array)
     return array[indices] if array.ndim == rank else array[b, *indices]

@@ -4,9 +4,9 @@ import functools
 from typing import Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxflash._attention.results import Presented, present
 from jaxflash._core import checks
 from jaxflash._core.arguments import arrange, check
 from jaxflash._core.keywords import Implementation, MaskMod, ScoreMod, SegmentIds, Window
@@ -26,6 +26,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: Literal[False] = False,
+    return_max_logits: Literal[False] = False,
     **options: Unpack[DotProductOptions],
 ) -> jax.Array: ...
 
@@ -39,6 +40,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = False,
     **options: Unpack[DotProductOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -52,8 +54,51 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: bool,
+    return_max_logits: Literal[False] = False,
     **options: Unpack[DotProductOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    return_max_logits: Literal[True],
+    **options: Unpack[DotProductOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[True],
+    **options: Unpack[DotProductOptions],
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool = False,
+    return_max_logits: bool,
+    **options: Unpack[DotProductOptions],
+) -> Presented: ...
 
 
 def dot_product_attention(
@@ -70,6 +115,7 @@ def dot_product_attention(
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     query_offset: ArrayLike | None = None,
     segment_ids: SegmentIds = None,
     softcap: float | None = None,
@@ -78,11 +124,12 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     deterministic_backward: bool = False,
+    batch_invariant: bool = False,
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> Presented:
     """Exact attention in memory linear in the lengths. It extends `jax.nn.dot_product_attention`.
 
     Axes: `B` batch, `T` queries, `S` keys, `N` query heads, `K` key heads (a divisor of `N`), `H`
@@ -97,10 +144,10 @@ def dot_product_attention(
     Static arguments must be Python values under `jax.jit`, and each new value compiles again. The
     others may be traced.
 
-    Both results have gradients for `query`, `key`, `value`, `bias`, `scale`, `sinks`,
-    `alibi_slopes` and the float arrays that `score_mod` closes over. Only those that are asked for
-    are computed. Some take a slower route through plain JAX: that of the slopes, and on a GPU with
-    `deterministic_backward=True` those of a broadcast bias and of `score_mod`'s arrays.
+    The output and the log-sum-exp have gradients for `query`, `key`, `value`, `bias`, `scale`,
+    `sinks`, `alibi_slopes` and the float arrays that `score_mod` closes over. Only those that are
+    asked for are computed. Some take a slower route through plain JAX: that of the slopes, and on a
+    GPU with `deterministic_backward=True` those of a broadcast bias and of `score_mod`'s arrays.
 
     Args:
         query: `[B,T,N,H]`, in bfloat16, float16, float32 or float64, or with no gradients in
@@ -123,6 +170,8 @@ def dot_product_attention(
         implementation: Static. `None` picks the [back end](api.md#back-ends) for the device.
             `"sm90"`, `"sm80"` and `"cpu"` force those kernels, and `"xla"` is plain JAX.
         return_residual: Static. Whether to return the log-sum-exp too.
+        return_max_logits: Static. Whether to return each query's largest visible logit too, as
+            [QK-clip](recipes.md#qk-clip) needs.
         query_offset: An int, which is static, or integers `[]` or `[B]`. `S - T` aligns the last
             query with the last key, as [decoding](migrating.md#decoding-needs-query_offset) needs.
             `None` is 0, but is refused where `T < S` and positions matter.
@@ -139,6 +188,9 @@ def dot_product_attention(
             and on `(b, n, i, j)` alone, so back ends and shardings agree.
         deterministic_backward: Static. Makes the gradients repeat bit for bit. The forward pass
             always does.
+        batch_invariant: Static. Makes a query's results depend, [bit for
+            bit](inference.md#batch-invariance), only on its own sequence up to what it sees. Not
+            with dropout, or `"xla"`.
         descale: For float8_e4m3fn alone: factors `(query, key, value)` that each broadcast to
             `[B,K]`, and are ones by default. A real value is the stored one times its factor.
             `quantize_fp8` gives them.
@@ -154,7 +206,9 @@ def dot_product_attention(
         The output `[B,T,N,Hv]`, in the query's dtype, or bfloat16 for FP8. With `return_residual`,
             a pair of that and the log-sum-exp `[B,T,N]`, in float32 (float64 for float64), in
             natural base, with the sink included. A query that sees no key gives zeros, zero
-            gradients, and a log-sum-exp of `-inf` or of its sink.
+            gradients, and a log-sum-exp of `-inf` or of its sink. `return_max_logits` appends the
+            largest logits, shaped and typed like the log-sum-exp. They have no gradient, count no
+            sink, ignore dropout, and are `-inf` where no key is visible.
 
     Raises:
         TypeError: While tracing, for a wrong dtype or kind of argument, such as a float `mask`, a
@@ -184,6 +238,8 @@ def dot_product_attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         deterministic_backward=deterministic_backward,
+        batch_invariant=batch_invariant,
+        return_max_logits=return_max_logits,
         descale=descale,
         has_mods=any(given is not None for given in (mask_mod, score_mod, block_mask)),
     )
@@ -194,18 +250,6 @@ def dot_product_attention(
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _attention(
     arrays: Arrays, mods: mod_arguments.Mods, options: Options, return_residual: bool
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> Presented:
     results = attend(*mod_arguments.attach(mods, arrange(arrays), options))
-    return present(*results, arrays["query"].ndim, return_residual)
-
-
-def present(
-    output: jax.Array, lse: jax.Array, rank: int, return_residual: bool
-) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Puts the results of `attend` in their public form, for a query with `rank` axes."""
-    if rank == 0 and output.size != 1:
-        rank = 1  # The value's head size needs its axis.
-    output = jnp.squeeze(output, tuple(range(4 - rank)))
-    if not return_residual:
-        return output
-    return output, jnp.squeeze(jnp.swapaxes(lse, -1, -2), tuple(range(min(4 - rank, 3))))
+    return present(results, arrays["query"].ndim, return_residual)

@@ -212,5 +212,5 @@ def _attend(
     if dropout_key is not None and is_shared:
         seeds = dropout.head_seeds(dropout_key, 1, 1)
         operands["dropout_seeds"] = jnp.broadcast_to(seeds, (1, query.shape[-2], 2))
-    output, _ = attend(operands, static)
+    output = attend(operands, static)["output"]
     return output if query.ndim == 4 else output[0]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxflash._attention.dot_product import present
+from jaxflash._attention.results import Presented, present
 from jaxflash._core import checks
 from jaxflash._core.arguments import arrange, check
 from jaxflash._core.keywords import Implementation, MaskMod, ScoreMod, VarlenOptions, Window
@@ -31,6 +31,7 @@ def varlen_attention(
     cu_seqlens_k: ArrayLike,
     *,
     return_residual: Literal[False] = False,
+    return_max_logits: Literal[False] = False,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array: ...
 
@@ -44,6 +45,7 @@ def varlen_attention(
     cu_seqlens_k: ArrayLike,
     *,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = False,
     **options: Unpack[VarlenOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -57,8 +59,51 @@ def varlen_attention(
     cu_seqlens_k: ArrayLike,
     *,
     return_residual: bool,
+    return_max_logits: Literal[False] = False,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def varlen_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    return_max_logits: Literal[True],
+    **options: Unpack[VarlenOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def varlen_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[True],
+    **options: Unpack[VarlenOptions],
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+@overload
+def varlen_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    return_residual: bool = False,
+    return_max_logits: bool,
+    **options: Unpack[VarlenOptions],
+) -> Presented: ...
 
 
 def varlen_attention(
@@ -73,16 +118,18 @@ def varlen_attention(
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     deterministic_backward: bool = False,
+    batch_invariant: bool = False,
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> Presented:
     """Attention within each of several sequences that lie end to end.
 
     Each sequence's last query is aligned with its last key, as in FlashAttention. Sequences may be
@@ -105,8 +152,8 @@ def varlen_attention(
         score_mod: Likewise.
 
     Returns:
-        The output `[total queries,N,Hv]`. With `return_residual`, a pair of that and the
-            log-sum-exp `[total queries,N]`.
+        The output `[total queries,N,Hv]`. `return_residual` appends the log-sum-exp and
+            `return_max_logits` the largest logits, each `[total queries,N]`.
 
     Raises:
         ValueError: If offsets that are known while tracing do not start at 0, or leave the array.
@@ -134,6 +181,8 @@ def varlen_attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         deterministic_backward=deterministic_backward,
+        batch_invariant=batch_invariant,
+        return_max_logits=return_max_logits,
         descale=descale,
     )
     is_aligned = cu_seqlens_q is cu_seqlens_k and query.shape[0] == key.shape[0]
@@ -151,7 +200,7 @@ def _varlen_attention(
     options: Options,
     is_aligned: bool,
     return_residual: bool,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> Presented:
     operands = arrange(arrays)
     totals = {side: arrays[side].shape[0] for side in bounds}
     bounds = {side: _rising(bounds[side], totals[side]) for side in bounds}
@@ -167,7 +216,7 @@ def _varlen_attention(
         operands, options = mod_arguments.attach(mods, operands, options)
     elif packed.gains(totals["query"], totals["key"], bounds["key"].size - 1):
         operands |= {f"{side}_starts": offsets[None] for side, offsets in bounds.items()}
-    return present(*attend(operands, options), 3, return_residual)
+    return present(attend(operands, options), 3, return_residual)
 
 
 def _within_sequences(mods: Mods, operands: Arrays, bounds: Arrays) -> Mods:

@@ -1,5 +1,8 @@
 """Updates of a paged cache: `reshape_and_cache`, `copy_blocks` and `swap_blocks`."""
 
+from functools import partial
+from typing import overload
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -9,9 +12,10 @@ from jaxflash._core import checks, fp8
 from jaxflash._core.arguments import integers
 from jaxflash._core.operands import FP8, real_type
 
-Caches = tuple[jax.Array, jax.Array]
+Caches = tuple[jax.Array, jax.Array | None]
 
 
+@overload
 def reshape_and_cache(
     key: ArrayLike,
     value: ArrayLike,
@@ -20,20 +24,43 @@ def reshape_and_cache(
     slot_mapping: ArrayLike,
     *,
     descale: tuple[ArrayLike, ArrayLike] | None = None,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def reshape_and_cache(
+    key: ArrayLike,
+    value: None,
+    key_cache: ArrayLike,
+    value_cache: None,
+    slot_mapping: ArrayLike,
+    *,
+    descale: ArrayLike | None = None,
+) -> tuple[jax.Array, None]: ...
+
+
+def reshape_and_cache(
+    key: ArrayLike,
+    value: ArrayLike | None,
+    key_cache: ArrayLike,
+    value_cache: ArrayLike | None,
+    slot_mapping: ArrayLike,
+    *,
+    descale: tuple[ArrayLike, ArrayLike] | ArrayLike | None = None,
 ) -> Caches:
     """Writes tokens into a paged cache: in place, if it is donated or carried through a loop.
 
     Args:
         key: `[tokens,K,H]`, in the cache's dtype, or in any float dtype for a float8_e4m3fn cache.
-        value: `[tokens,K,Hv]`, likewise.
+        value: `[tokens,K,Hv]`, likewise. None for [a latent cache](inference.md#a-latent-cache).
         key_cache: `[pages, page size, K, H]`.
-        value_cache: `[pages, page size, K, Hv]`.
+        value_cache: `[pages, page size, K, Hv]`, or None for a latent cache.
         slot_mapping: Integers `[tokens]`. Slot `s` is row `s % page size` of page
             `s // page size`. A negative or too large one is skipped. Of several tokens with one
             slot, the last is written.
         descale: For a float8_e4m3fn cache, factors `(key, value)`, each a scalar or `[K]`. Tokens
             are divided by them, and saturate. Tokens that are float8_e4m3fn already take none, and
-            are stored as they are.
+            are stored as they are. A latent cache takes one factor, not in a tuple.
 
     Returns:
         The new `key_cache` and `value_cache`.
@@ -41,21 +68,29 @@ def reshape_and_cache(
     caches = checks.caches(key_cache, value_cache)
     checks.check_on_device(*caches)
     key = _tokens("key", key, caches[0])
-    value = _tokens("value", value, caches[1])
-    if key.shape[0] != value.shape[0]:
-        raise ValueError(
-            f"key and value must have as many tokens, got {key.shape} and {value.shape}"
-        )
+    value = _values(value, caches[1], key)
     slots = integers("slot_mapping", slot_mapping, {"[tokens]": key.shape[:1]})
     factors = None
     if descale is not None:
-        factors = checks.descales(descale, "kv", caches[0].dtype, {"K": key.shape[1]})
+        factors = checks.cache_descales(descale, caches[0], is_latent=value is None)
         _refuse_quantized(key=key, value=value)
     return _reshape_and_cache((key, value), caches, slots, factors)
 
 
+@overload
 def copy_blocks(
     key_cache: ArrayLike, value_cache: ArrayLike, source: ArrayLike, destination: ArrayLike
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def copy_blocks(
+    key_cache: ArrayLike, value_cache: None, source: ArrayLike, destination: ArrayLike
+) -> tuple[jax.Array, None]: ...
+
+
+def copy_blocks(
+    key_cache: ArrayLike, value_cache: ArrayLike | None, source: ArrayLike, destination: ArrayLike
 ) -> Caches:
     """Copies pages within a cache: in place, if it is donated or carried through a loop.
 
@@ -64,7 +99,7 @@ def copy_blocks(
 
     Args:
         key_cache: `[pages, page size, K, H]`.
-        value_cache: `[pages, page size, K, Hv]`.
+        value_cache: `[pages, page size, K, Hv]`, or None for a latent cache.
         source: Integers `[pairs]`: the pages to read.
         destination: Integers `[pairs]`: the pages to write.
 
@@ -109,22 +144,20 @@ def swap_blocks(
 def _reshape_and_cache(
     tokens: Caches, caches: Caches, slots: jax.Array, factors: list[jax.Array] | None
 ) -> Caches:
-    slots = checks.to_int32(slots)
-    written = []
-    for side, (rows, cache) in enumerate(zip(tokens, caches, strict=True)):
+    def write(side: int, rows: jax.Array, cache: jax.Array) -> jax.Array:
         if rows.dtype != cache.dtype:
             rows = rows.astype(real_type(rows.dtype))
             if factors is not None:
                 rows /= factors[side].astype(rows.dtype).reshape(1, -1, 1)
             rows = fp8.saturate(rows)
-        written.append(moves.write_slots(cache, slots, rows))
-    return written[0], written[1]
+        return moves.write_slots(cache, checks.to_int32(slots), rows)
+
+    return write(0, tokens[0], caches[0]), jax.tree.map(partial(write, 1), tokens[1], caches[1])
 
 
 @jax.jit
 def _copy_blocks(caches: Caches, source: jax.Array, destination: jax.Array) -> Caches:
-    keys, values = (_swap_blocks(cache, cache, source, destination) for cache in caches)
-    return keys, values
+    return jax.tree.map(lambda cache: _swap_blocks(cache, cache, source, destination), caches)
 
 
 @jax.jit
@@ -153,9 +186,25 @@ def _tokens(name: str, value: ArrayLike, cache: jax.Array) -> jax.Array:
     return array
 
 
-def _refuse_quantized(**tokens: jax.Array) -> None:
+def _values(value: ArrayLike | None, cache: jax.Array | None, key: jax.Array) -> jax.Array | None:
+    if value is None and cache is None:
+        return None
+    if value is None or cache is None:
+        raise TypeError(
+            f"{'value' if value is None else 'value_cache'} is None, so value and value_cache must "
+            "both be. A latent cache's values are part of its keys, and any other needs both."
+        )
+    array = _tokens("value", value, cache)
+    if key.shape[0] != array.shape[0]:
+        raise ValueError(
+            f"key and value must have as many tokens, got {key.shape} and {array.shape}"
+        )
+    return array
+
+
+def _refuse_quantized(**tokens: jax.Array | None) -> None:
     for name, array in tokens.items():
-        if array.dtype.itemsize == 1:
+        if array is not None and array.dtype.itemsize == 1:
             raise TypeError(
                 f"{name} is already quantized to {array.dtype}, and descale would divide it again. "
                 "Leave descale out to store the tokens as they are, and give it to paged_attention "

@@ -33,6 +33,7 @@ def check(
     mask: ArrayLike | None = None,
     *,
     has_mods: bool = False,
+    return_max_logits: bool = False,
     **given: Unpack[CheckedOptions],
 ) -> tuple[Arrays, Options]:
     """Checks the arguments of `dot_product_attention`, and gives the arrays their names.
@@ -98,6 +99,10 @@ def check(
         query_offset=int(query_offset),
         dropout_rate=rate,
         deterministic=checks.flag("deterministic_backward", given.get("deterministic_backward")),
+        batch_invariant=checks.batch_invariant(
+            given.get("batch_invariant"), given.get("implementation"), rate
+        ),
+        with_max_logits=checks.flag("return_max_logits", return_max_logits),
     )
     if needs_positions(arrays, options) and not is_placed:
         _refuse_fewer_queries(queries, keys)
@@ -166,7 +171,10 @@ def arrange(arrays: Arrays) -> Arrays:
         if name == "scales":
             array = array.reshape(array.size)
         operands[name] = jnp.expand_dims(array, range(1 + len(layout.axes) - array.ndim))
-    return _spoil_negative_window(operands) if "windows" in operands else operands
+    for name in ("windows", "sequence_windows"):
+        if name in operands:
+            operands = _spoil_negative_window(operands, name)
+    return operands
 
 
 def _to_real(array: jax.Array, real: np.dtype, saturates: bool) -> jax.Array:
@@ -179,17 +187,20 @@ def _to_real(array: jax.Array, real: np.dtype, saturates: bool) -> jax.Array:
     return jnp.where(jnp.isfinite(array), saturated, cast)
 
 
-def _spoil_negative_window(operands: Arrays) -> Arrays:
+def _spoil_negative_window(operands: Arrays, name: str) -> Arrays:
     """A traced side cannot be refused, so a negative one gives NaN.
 
     A NaN sink reaches every result of a row that sees a key, and costs no pass over the tokens.
     """
-    query, windows = operands["query"], operands["windows"]
-    is_negative, real = jnp.any(windows < 0), real_type(query.dtype)
-    sinks = operands.get("sinks", jnp.full((1, query.shape[-2]), -jnp.inf, real))
-    return operands | {
-        "windows": jnp.where(is_negative, np.iinfo(np.int32).max, windows),
-        "sinks": sinks + jnp.where(is_negative, real.type(np.nan), real.type(0)),
+    others, query, windows = dict(operands), operands["query"], operands[name]
+    is_negative, real = jnp.any(windows < 0, -1, keepdims=True), real_type(query.dtype)
+    sinks = others.pop("sinks", jnp.full((1, query.shape[-2]), -jnp.inf, real))
+    if name == "sequence_windows":
+        sinks = sinks[:, None]
+    spoiled = sinks + jnp.where(is_negative, real.type(np.nan), real.type(0))
+    return others | {
+        name: jnp.where(is_negative, np.iinfo(np.int32).max, windows),
+        name.replace("windows", "sinks"): spoiled,
     }
 
 

@@ -209,7 +209,10 @@ def cache(name: str, value: object) -> jax.Array:
     return array
 
 
-def caches(key_cache: object, value_cache: object) -> tuple[jax.Array, jax.Array]:
+def caches(key_cache: object, value_cache: object) -> tuple[jax.Array, jax.Array | None]:
+    """A latent cache has no array of values."""
+    if value_cache is None:
+        return cache("key_cache", key_cache), None
     keys, values = cache("key_cache", key_cache), cache("value_cache", value_cache)
     if keys.dtype != values.dtype:
         raise TypeError(f"value_cache must have key_cache's dtype {keys.dtype}, got {values.dtype}")
@@ -225,38 +228,57 @@ def is_on_host(array: jax.Array) -> bool:
     return jax.typeof(array).memory_space == jax.memory.Space.Host
 
 
-def check_on_device(key_cache: jax.Array, value_cache: jax.Array) -> None:
+def check_on_device(key_cache: jax.Array, value_cache: jax.Array | None) -> None:
     for name, array in (("key_cache", key_cache), ("value_cache", value_cache)):
-        if is_on_host(array):
+        if array is not None and is_on_host(array):
             raise ValueError(
                 f"{name} must be in device memory, got an array in host memory. "
                 "Bring its pages into a cache on the device with swap_blocks."
             )
 
 
+def cache_descales(value: object, keys: jax.Array, is_latent: bool) -> list[jax.Array]:
+    """The keys' factor and the values'. A latent cache stores them together, and so has one."""
+    sizes = {"K": keys.shape[2]}
+    if not is_latent:
+        return descales(value, "kv", keys.dtype, sizes)
+    _check_quantized(keys.dtype)
+    if isinstance(value, tuple | list):
+        raise TypeError(
+            "a latent cache has one factor for its keys and its values, so descale must be a "
+            f"scalar or an array [K], got a {type(value).__name__}. Pass descale=factor."
+        )
+    return [_descale("descale", value, "k", sizes)] * 2
+
+
 def descales(value: object, sides: str, dtype: np.dtype, full: dict[str, int]) -> list[jax.Array]:
     """A factor for each letter of `sides`, which broadcasts to the named sizes of `full`."""
     form = f"({', '.join(sides)})"
-    if dtype != FP8:
-        raise TypeError(
-            f"descale is for {FP8} arrays, got {dtype}. Leave it out, or see quantize_fp8."
-        )
+    _check_quantized(dtype)
     if not isinstance(value, tuple | list):
         raise TypeError(f"descale must be a tuple {form}, got {type(value).__name__}")
     if len(value) != len(sides):
         raise ValueError(f"descale must be a tuple {form}, got {len(value)} items")
-    factors = [real_array(f"descale[{index}]", factor) for index, factor in enumerate(value)]
-    goal = tuple(full.values())
-    for index, factor in enumerate(factors):
-        if not broadcasts(factor.shape, goal):
-            hint = ". K counts the key's heads"
-            if sides[index] == "q":
-                hint += ": quantize a grouped query with quantize_fp8(query, heads=K)"
-            raise ValueError(
-                f"descale[{index}] must broadcast to [{','.join(full)}] = {goal}, "
-                f"got {factor.shape}{hint}"
-            )
-    return factors
+    return [_descale(f"descale[{i}]", factor, sides[i], full) for i, factor in enumerate(value)]
+
+
+def _check_quantized(dtype: np.dtype) -> None:
+    if dtype != FP8:
+        raise TypeError(
+            f"descale is for {FP8} arrays, got {dtype}. Leave it out, or see quantize_fp8."
+        )
+
+
+def _descale(name: str, value: object, side: str, full: dict[str, int]) -> jax.Array:
+    factor, goal = real_array(name, value), tuple(full.values())
+    if not broadcasts(factor.shape, goal):
+        hint = ". K counts the key's heads"
+        if side == "q":
+            hint += ": quantize a grouped query with quantize_fp8(query, heads=K)"
+        raise ValueError(
+            f"{name} must broadcast to [{','.join(full)}] = {goal}, got {factor.shape}{hint}"
+        )
+    return factor
 
 
 def _static(name: str, value: object, kind: str) -> object:
@@ -287,6 +309,39 @@ def number(name: str, value: object) -> float:
     return float(value)
 
 
+def value_size(value: object, head_size: int) -> int:
+    """Of a latent cache."""
+    if value is None:
+        raise TypeError(
+            "value_cache is None, so key_cache is a latent cache, whose first value_size elements "
+            "of each head are the values. Pass value_size, such as 512 of DeepSeek's 576."
+        )
+    size = _static("value_size", value, "int")
+    if isinstance(size, bool) or not isinstance(size, int):
+        raise TypeError(f"value_size must be an integer, got {size!r}")
+    if not 1 <= size <= head_size:
+        raise ValueError(
+            f"value_size must lie between 1 and key_cache's head size {head_size}, got {size}"
+        )
+    return size
+
+
+def batch_invariant(value: object, implementation: Implementation, rate: float = 0.0) -> bool:
+    if not flag("batch_invariant", value):
+        return False
+    if rate:
+        raise ValueError(
+            f"batch_invariant=True cannot go with dropout_rate={rate}, whose pattern depends on a "
+            "token's place in the batch. Leave one of them out."
+        )
+    if implementation == "xla":
+        raise ValueError(
+            'batch_invariant=True cannot go with implementation="xla", since XLA orders its sums '
+            "by the arrays' shapes. Pass implementation=None, on a CPU or an NVIDIA GPU."
+        )
+    return True
+
+
 def implementation(value: Implementation) -> Implementation:
     if not isinstance(value, str | None) or value not in _IMPLEMENTATIONS:
         hint = ". None picks jaxflash's own GPU kernels" if str(value) == "cudnn" else ""
@@ -294,22 +349,54 @@ def implementation(value: Implementation) -> Implementation:
     return value
 
 
-def window(value: Any) -> tuple[int, int, jax.Array | None]:
-    """The left and right sides that are known while tracing, and int32 `[2]` if one is not."""
+def window(value: Any, sequences: int | None = None) -> tuple[int, int, jax.Array | None]:
+    """The left and right sides that are known while tracing, and int32 `[2]` if one is not.
+
+    Given a number of `sequences`, each may have its own sides, which makes that `[sequences, 2]`.
+    """
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         value = jax.device_get(value).tolist()
     is_pair = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
     if is_pair and len(value) != 2:
-        raise ValueError(f"local_window_size must be an int or a pair (left, right), got {value!r}")
+        hint = "" if sequences is None else ". For a side [B], pass a pair such as (left, None)"
+        raise ValueError(
+            f"local_window_size must be an int or a pair (left, right), got {value!r}{hint}"
+        )
 
     known, traced = [OPEN_WINDOW] * 2, {}
     for index, side in enumerate(value if is_pair else (value, value)):
-        if isinstance(side, jax.core.Tracer):
+        if sequences is not None and _has_several(side):
+            traced[index] = _side_of_each(side, sequences)
+        elif isinstance(side, jax.core.Tracer):
             traced[index] = _traced_side(side)
         elif side is not None:
             known[index] = _known_side(side, value)
     sides = [traced.get(index, np.int32(_INT32.max)) for index in range(2)]
-    return known[0], known[1], jnp.stack(sides) if traced else None
+    return known[0], known[1], _stack_sides(*sides) if traced else None
+
+
+@jax.jit
+def _stack_sides(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.stack(jnp.broadcast_arrays(left, right), -1)
+
+
+def _has_several(side: object) -> bool:
+    return isinstance(side, list) or getattr(side, "size", 1) != 1
+
+
+def _side_of_each(side: object, sequences: int) -> jax.Array:
+    if (host := on_host(side)) is not None and not (host >= 0).all():
+        _refuse_negative_side(host)
+    array = real_array("local_window_size", side)
+    check_shape("a side of local_window_size", array, {"[]": (), "[B]": (sequences,)})
+    return _as_side(array)
+
+
+def _refuse_negative_side(window: object) -> NoReturn:
+    raise ValueError(
+        f"local_window_size must not be negative or NaN, got {window!r}. "
+        "For an open side, FlashAttention's -1 is None here."
+    )
 
 
 def _known_side(side: object, window: object) -> int:
@@ -318,10 +405,7 @@ def _known_side(side: object, window: object) -> int:
     if isinstance(side, bool) or not isinstance(side, int | float):
         raise TypeError(f"each side of local_window_size must be a number or None, got {window!r}")
     if not side >= 0:
-        raise ValueError(
-            f"local_window_size must not be negative or NaN, got {window!r}. "
-            "For an open side, FlashAttention's -1 is None here."
-        )
+        _refuse_negative_side(window)
     return int(min(side, OPEN_WINDOW))
 
 
@@ -332,10 +416,14 @@ def _traced_side(side: object) -> jax.Array:
             f"each side of local_window_size must be a number or None, got shape {side.shape}. "
             "For a window that differs between batch entries, use jax.vmap."
         )
+    return _as_side(side).reshape(())
+
+
+def _as_side(side: jax.Array) -> jax.Array:
     if jnp.issubdtype(side.dtype, jnp.floating):
         # XLA saturates this cast. NaN is as wrong as a negative side.
         side = jnp.where(side >= 0, side, -1).astype(np.int32)
-    return to_int32(side).reshape(())
+    return to_int32(side)
 
 
 def softcap(value: object) -> float:

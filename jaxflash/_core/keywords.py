@@ -1,7 +1,7 @@
 """The types of the public functions' keyword options, each written once.
 
 Overloads take them as `**options: Unpack[...]`, from which editors list them one by one.
-`return_residual` is not here, since it is what selects an overload.
+`return_residual` and `return_max_logits` are not here, since they select an overload.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,10 @@ class _ModOptions(TypedDict, total=False):
 
 class PagedOptions(CommonOptions, PerHeadOptions, _ModOptions, total=False):
     cu_seqlens_q: ArrayLike | None
-    descale: tuple[ArrayLike, ArrayLike] | None
+    value_size: int | None
+    is_causal: bool
+    batch_invariant: bool
+    descale: tuple[ArrayLike, ArrayLike] | ArrayLike | None
 
 
 class _TrainingOptions(CommonOptions, PerHeadOptions, _ModOptions, total=False):
@@ -45,6 +48,7 @@ class _TrainingOptions(CommonOptions, PerHeadOptions, _ModOptions, total=False):
 
 
 class _OneDeviceOptions(_TrainingOptions, total=False):
+    batch_invariant: bool
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None
 
 

@@ -8,7 +8,7 @@ from jaxflash._core.operands import Arrays
 
 
 def merge(first: Arrays, second: Arrays) -> Arrays:
-    """Each side, like the result, has an "output", an "lse" and an "lse_remainder".
+    """Each side has an "output", an "lse", an "lse_remainder" and perhaps "max_logits".
 
     The remainders weigh in, since huge log-sum-exps hold no count of their keys. One of `+inf`
     takes all the weight, and beside one of `-inf` the output must be finite.
@@ -28,8 +28,8 @@ def merge(first: Arrays, second: Arrays) -> Arrays:
     shares = [(weight / row_sum).mT[..., None] for weight in weights]
     output = first["output"] * shares[0] + second["output"] * shares[1]
     lse, remainder = remainders.log_sum(row_max, row_sum)
-    return {
-        "output": output,
-        "lse": jnp.where(is_infinite, larger, lse),
-        "lse_remainder": remainder,
-    }
+    lse = jnp.where(is_infinite, larger, lse)
+    merged = {"output": output, "lse": lse, "lse_remainder": remainder}
+    if "max_logits" in first:
+        merged["max_logits"] = jnp.maximum(first["max_logits"], second["max_logits"])
+    return merged

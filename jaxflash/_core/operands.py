@@ -66,11 +66,15 @@ LAYOUTS = {
     "value": Layout("SKV", broadcasts=False, differentiable=True),
     "key_cache": Layout("PRKH", differentiable=True),
     "value_cache": Layout("PRKV", differentiable=True),
+    "value_columns": Layout("V"),  # In its place, for a latent cache. Only its size counts.
     "block_tables": Layout("QM"),
     "context_lengths": Layout("Q"),
     "query_starts": Layout("E"),
     "key_starts": Layout("E"),  # See _native/packed.py.
-    "sequence_slopes": Layout("QN", differentiable=True, positional=True),  # paged `alibi_slopes`
+    # A paged call's `alibi_slopes`, `sinks` and `windows`, where each sequence has its own.
+    "sequence_slopes": Layout("QN", differentiable=True, positional=True),
+    "sequence_sinks": Layout("QN", differentiable=True, keeps_plain=True),
+    "sequence_windows": Layout("QW", positional=True),
     "bias": Layout("NTS", differentiable=True),  # Its own axes broadcast too, as do the mask's.
     "mask": Layout("NTS"),
     "scales": Layout("", differentiable=True),
@@ -100,6 +104,7 @@ LAYOUTS = {
     "first_keys": Layout(""),  # and of the first key, in plain JAX's loop over pages.
     "output": Layout("TNV", broadcasts=False, differentiable=True),
     "lse": Layout("NT", broadcasts=False, differentiable=True, keeps_plain=True),
+    "max_logits": Layout("NT", broadcasts=False),
     "output_remainder": Layout("TNV", broadcasts=False),  # See _core/remainders.py.
     "lse_remainder": Layout("NT", broadcasts=False),
     # Sharded like the queries, these tell a device which of them it holds.
@@ -143,12 +148,19 @@ class Options:
     query_offset: int = 0
     dropout_rate: float = 0.0
     deterministic: bool = False
+    batch_invariant: bool = False
+    with_max_logits: bool = False
     has_all_keys: bool = True  # that a saved log-sum-exp covers; a ring's steps do not
     mask_mod: Mod | None = dataclasses.field(default=None, repr=False)
     score_mod: Mod | None = dataclasses.field(default=None, repr=False)
     # Beside `blocks`: the queries and keys of a block, and the query heads that share one.
     block_size: tuple[int, int] | None = dataclasses.field(default=None, repr=False)
     block_heads: int = dataclasses.field(default=1, repr=False)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """Those that the caller gets."""
+        return (*RESULTS, "max_logits") if self.with_max_logits else RESULTS
 
     @property
     def mods(self) -> tuple[Mod, ...]:
@@ -211,8 +223,15 @@ def is_paged(arrays: Container[str]) -> bool:
 
 
 def name_of(side: str, arrays: Container[str]) -> str:
-    """The operand that holds a call's "key" or "value"."""
+    """The operand that holds a call's "key" or "value", or that stands in for it."""
+    if side == "value" and "value_columns" in arrays:
+        return "value_columns"
     return f"{side}_cache" if is_paged(arrays) else side
+
+
+def head_sizes(arrays: Mapping[str, Shaped]) -> tuple[int, int]:
+    """H and Hv."""
+    return arrays["query"].shape[-1], arrays[name_of("value", arrays)].shape[-1]
 
 
 def unsplit_axes(arrays: Container[str]) -> tuple[str, ...]:
@@ -230,6 +249,11 @@ def real_type(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def without_max_logits(results: Arrays) -> Arrays:
+    """The results of a forward pass that its derivatives read."""
+    return {name: array for name, array in results.items() if name != "max_logits"}
+
+
 def remainders_for(dtype: DTypeLike) -> tuple[str, ...]:
     """The remainders that a call has, given the query's type."""
     return REMAINDERS if np.dtype(dtype).itemsize == 2 else ("lse_remainder",)
@@ -240,10 +264,10 @@ def result_type(name: str, arrays: Mapping[str, Shaped]) -> jax.ShapeDtypeStruct
     primal, query = primal_of(name), arrays["query"]
     *batch, queries, heads, _ = query.shape
     if primal in ("output", "output_remainder"):
-        value_size = arrays[name_of("value", arrays)].shape[-1]
+        _, value_size = head_sizes(arrays)
         dtype = output_type(query.dtype) if primal == "output" else np.dtype(np.int8)
         return jax.ShapeDtypeStruct((*query.shape[:-1], value_size), dtype)
-    if primal in ("lse", "lse_remainder"):
+    if primal in ("lse", "lse_remainder", "max_logits"):
         return jax.ShapeDtypeStruct((*batch, heads, queries), real_type(query.dtype))
     return jax.ShapeDtypeStruct(arrays[primal].shape, arrays[primal].dtype)
 

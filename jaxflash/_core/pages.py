@@ -19,13 +19,24 @@ from jaxflash._core.operands import (
 )
 
 _CACHES = ("key_cache", "value_cache")
+_NATIVE_NAMES = {
+    "sequence_slopes": "alibi_slopes",
+    "sequence_sinks": "sinks",
+    "sequence_windows": "windows",
+    "sequence_indices": "batch_indices",
+}
+
+
+def cache_of(arrays: Arrays) -> Arrays:
+    """The arrays of a call's cache, and the stand-in for a latent one's values."""
+    return {name: arrays[name] for name in (*_CACHES, "value_columns") if name in arrays}
 
 
 def run_flat(kernel: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
-    """The "output" and the "lse", from a kernel that takes the native buffers."""
+    """The results, from a kernel that takes the native buffers."""
     batch = batch_shape("query", arrays["query"])
     pooled = _pool(arrays)
-    shared = {name: pooled.pop(name) for name in _CACHES}
+    shared = {name: pooled.pop(name) for name in cache_of(pooled)}
     # Repeating one of these would cost a decoding step a launch.
     for name in (*PER_KEY_HEAD, *filter(is_captured, arrays)):
         if name in pooled and math.prod(batch_shape(name, pooled[name])) == 1:
@@ -51,10 +62,11 @@ def run_flat(kernel: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
 
 def _pool(arrays: Arrays) -> Arrays:
     """Merges the caches' batch axes into their pages."""
-    stacked = jnp.broadcast_shapes(*(batch_shape(name, arrays[name]) for name in _CACHES))
+    caches = [name for name in _CACHES if name in arrays]
+    stacked = jnp.broadcast_shapes(*(batch_shape(name, arrays[name]) for name in caches))
     count, pages = math.prod(stacked), arrays["key_cache"].shape[-4]
     pooled = dict(arrays)
-    for name in _CACHES:
+    for name in caches:
         shape = arrays[name].shape[-4:]
         whole = jnp.broadcast_to(arrays[name], (*stacked, *shape))
         pooled[name] = whole.reshape(count * pages, *shape[1:])
@@ -87,4 +99,4 @@ def _ragged(entry: Arrays) -> Arrays:
 
 
 def _native_name(name: str) -> str:
-    return {"sequence_slopes": "alibi_slopes", "sequence_indices": "batch_indices"}.get(name, name)
+    return _NATIVE_NAMES.get(name, name)

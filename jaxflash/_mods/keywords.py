@@ -1,5 +1,7 @@
 """The types of keyword options that include a `BlockMask`. _core/keywords.py has the others."""
 
+from typing import Literal
+
 from jaxflash._core.keywords import DenseOptions, SlicedOptions, VarlenOptions
 from jaxflash._mods.block_mask import BlockMask
 
@@ -18,3 +20,4 @@ class RingOptions(SlicedOptions, total=False):
     bias: None
     mask: None
     descale: None
+    batch_invariant: Literal[False]

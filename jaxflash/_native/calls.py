@@ -22,6 +22,7 @@ from jaxflash._core.operands import (
     batch_shape,
     ceiling,
     has_plain_scores,
+    head_sizes,
     is_captured,
     layout_of,
     primal_of,
@@ -31,9 +32,8 @@ from jaxflash._core.operands import (
 )
 from jaxflash._mods import blocks
 from jaxflash._native import gpus, loader, packed, programs, workspace
+from jaxflash._native.heads import are_large
 from jaxflash._xla import blockwise
-
-LARGEST_CUDA_HEAD = 256
 
 _TOKENS = ("query", "key", "value")
 _KEY_GRADIENTS = ("key_gradient", "value_gradient")
@@ -42,6 +42,7 @@ _FUSED_GRADIENTS = ("query_gradient", *_KEY_GRADIENTS, "bias_gradient", "scales_
 _SCRATCH = ("workspace", "query_accumulator")
 _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
+_KEYS_PER_BLOCK_OF_LARGE_HEADS = 64
 _ENOUGH_BLOCKS = 512
 # With fewer for each key, Hopper is faster in three launches than in one, at wide heads.
 _QUERIES_TO_FUSE_WIDE = 1024
@@ -63,7 +64,7 @@ def run(
     """The "forward", "backward" or "tangent" pass, or a "paged" call."""
     arrays, options = blocks.fold(arrays, options)
     if kind == "paged":
-        return pages.run_flat(functools.partial(_paged, platform, options), arrays)
+        return pages.run_flat(functools.partial(_paged, platform, results, options), arrays)
     function = {"forward": _forward, "backward": _backward, "tangent": _tangent}[kind]
     order = _batch_order(arrays)
     found = function(platform, _permute_batch(arrays, order), results, options)
@@ -76,7 +77,7 @@ def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
     arrays, mods = programs.split(arrays, batch_shape("query", arrays["query"]), options)
     buffers, attributes = _flatten(platform, arrays, options)
     if platform == "cuda" and packed.takes(buffers, results):
-        flat = packed.run(functools.partial(_paged, platform, options), buffers)
+        flat = packed.run(functools.partial(_paged, platform, results, options), buffers)
     else:
         buffers = packed.without_starts(buffers)
         types = {name: result_type(name, buffers) for name in results}
@@ -88,20 +89,28 @@ def _forward(platform: str, arrays: Arrays, results: tuple[str, ...], options: O
 
 def _takes_fp8(platform: str, arrays: Arrays, options: Options) -> bool:
     """Whether to pass FP8 as it is. The portable kernels take it too, but gain nothing by it."""
-    if platform != "cuda" or any(name in arrays for name in (*PER_SCORE, "dropout_seeds")):
+    has_others = any(name in arrays for name in (*PER_SCORE, "dropout_seeds"))
+    if platform != "cuda" or has_others or options.batch_invariant:
         return False
     is_plain = has_plain_scores(arrays, options) and not options.mask_mod
     return options.implementation == "sm80" or (is_plain and not _is_portable(options))
 
 
-def _paged(platform: str, options: Options, buffers: Arrays) -> Arrays:
+def _paged(platform: str, results: tuple[str, ...], options: Options, buffers: Arrays) -> Arrays:
     buffers, mods = programs.split(buffers, buffers["context_lengths"].shape, options)
-    types = {name: result_type(name, buffers) for name in RESULTS}
+    _, value_size = head_sizes(buffers)
+    if platform == "cuda" and options.batch_invariant and buffers["query"].dtype.itemsize == 2:
+        # Other sizes would leave the tensor cores, on which a dense call stays.
+        multiple = _ALIGNMENT // buffers["key_cache"].dtype.itemsize
+        buffers = {name: _padded(name, array, multiple) for name, array in buffers.items()}
+    types = {name: result_type(name, buffers) for name in results}
     if platform == "cuda":
         types["workspace"] = workspace.paged(buffers, mods)
         buffers = {name: _aligned(name, array) for name, array in buffers.items()}
+    buffers.pop("value_columns", None)  # The output's shape says the same.
     flat = _call(loader.PAGED_TARGET, buffers, types, _shared_attributes(options), mods)
-    return _fence(platform, flat)
+    flat = _fence(platform, flat)
+    return flat | {"output": flat["output"][..., :value_size]}
 
 
 def _backward(platform: str, arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
@@ -135,7 +144,7 @@ def _fused_backward(
     if "query_gradient" in results:
         types["query_gradient"] = result_type("query_gradient", buffers)
     if any(name in results for name in _KEY_GRADIENTS):
-        parts = _gradient_heads(query, key) if platform == "cuda" else key.shape[2]
+        parts = _gradient_heads(buffers) if platform == "cuda" else key.shape[2]
         for name, array in zip(_KEY_GRADIENTS, (key, value), strict=True):
             shape = (batch, key.shape[1], parts, array.shape[3])
             types[name] = jax.ShapeDtypeStruct(shape, query.dtype)
@@ -179,6 +188,7 @@ def takes_tangents(platform: str | None, arrays: Mapping[str, Shaped], options: 
         platform == "cuda"
         and arrays["query"].dtype.itemsize == 2
         and options.has_all_keys
+        and not (options.batch_invariant or are_large(arrays))
         and all(primal_of(name) in _TOKENS for name in arrays if name.endswith(TANGENT))
     )
 
@@ -208,6 +218,7 @@ def _accumulates(buffers: Arrays, types: Types, options: Options) -> bool:
     if (
         not {"query_gradient", *_KEY_GRADIENTS} <= types.keys()
         or query.dtype.itemsize != 2
+        or are_large(buffers)
         or options.deterministic
         or "scale_gradient" in types
         or ("bias_gradient" in types and options.softcap)
@@ -320,13 +331,14 @@ def _stored_batch(name: str, arrays: Arrays) -> tuple[Shape, int]:
 
 def _shared_attributes(options: Options) -> Attributes:
     """Those that every target takes."""
-    return {
+    attributes: Attributes = {
         "scale": np.float64(options.scale),
         "softcap": np.float64(options.softcap),
         "window_left": np.int64(options.window_left),
         "window_right": np.int64(options.window_right),
         "architecture": np.int64(_ARCHITECTURES.get(options.implementation, 0)),
     }
+    return attributes | {"batch_invariant": True} if options.batch_invariant else attributes
 
 
 def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, Attributes]:
@@ -345,10 +357,16 @@ def _flatten(platform: str, arrays: Arrays, options: Options) -> tuple[Arrays, A
             attributes[f"{name}_batch_repeat"] = np.int64(repeat)
         rest = array.shape[len(batch) :]
         array = jnp.broadcast_to(array, (*batch, *rest)).reshape(math.prod(batch), *rest)
-        if layout_of(name).has_head_dim and (padding := -rest[-1] % multiple):
-            array = jnp.pad(array, [(0, 0)] * 3 + [(0, padding)])
+        array = _padded(name, array, multiple)
         buffers[name] = _aligned(name, array) if platform == "cuda" else array
     return buffers, attributes
+
+
+def _padded(name: str, array: jax.Array, multiple: int) -> jax.Array:
+    """Tokens get zeros, up to a head size that is a multiple."""
+    if layout_of(name).has_head_dim and (padding := -array.shape[-1] % multiple):
+        return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
+    return array
 
 
 def _aligned(name: str, array: jax.Array) -> jax.Array:
@@ -368,11 +386,13 @@ def _unflatten(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:
     return sum_to(array.reshape((*batch, *array.shape[1:])), shape)
 
 
-def _gradient_heads(query: jax.Array, key: jax.Array) -> int:
+def _gradient_heads(buffers: Arrays) -> int:
     """G: the fewest heads of key gradients that give the GPU enough blocks."""
+    query, key = buffers["query"], buffers["key"]
+    owned = _KEYS_PER_BLOCK_OF_LARGE_HEADS if are_large(buffers) else _KEYS_PER_BLOCK
     batch, keys = (size if isinstance(size, int) else 1 for size in key.shape[:2])
     heads, key_heads = query.shape[2], key.shape[2]
-    blocks_per_head = batch * ceiling(keys, _KEYS_PER_BLOCK)
+    blocks_per_head = batch * ceiling(keys, owned)
     for parts in range(key_heads, heads, key_heads):
         if heads % parts == 0 and parts * blocks_per_head >= _ENOUGH_BLOCKS:
             return parts

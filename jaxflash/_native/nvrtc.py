@@ -14,7 +14,7 @@ OLDEST = (12, 1)
 
 _WHEELS = ("cu13/lib/libnvrtc.so.13", "cuda_nvrtc/lib/libnvrtc.so.12")  # in the package `nvidia`
 _SYSTEM = ("libnvrtc.so.13", "libnvrtc.so.12")
-_WAY_OUT = 'Or pass implementation="xla".'
+_WAY_OUT = 'Or, without batch_invariant, pass implementation="xla".'
 
 
 class CompilerError(RuntimeError):
@@ -112,7 +112,7 @@ def find(major: int) -> Nvrtc:
         with contextlib.suppress(OSError):
             return Nvrtc(path)
     raise CompilerError(
-        "mask_mod, score_mod, block_mask, and jvp with score options or heads above 128, need "
-        "NVRTC on a GPU, and there is none. JAX's CUDA extras bring it, and so does: "
-        f"{_install_command(major)}\n{_WAY_OUT}"
+        "mask_mod, score_mod, block_mask, batch_invariant, return_max_logits, and jvp with score "
+        "options or heads above 128, need NVRTC on a GPU, and there is none. JAX's CUDA extras "
+        f"bring it, and so does: {_install_command(major)}\n{_WAY_OUT}"
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from jaxflash._core.operands import PER_KEY_HEAD, PER_SEQUENCE, RESULTS, Arrays
+from jaxflash._core.operands import PER_KEY_HEAD, PER_SEQUENCE, REMAINDERS, Arrays
 
 _STARTS = ("query_starts", "key_starts")
 _LENGTHS = ("query_lengths", "key_lengths")  # The last starts say the same.
@@ -34,7 +34,7 @@ def takes(buffers: Arrays, results: tuple[str, ...]) -> bool:
         return False
     query = buffers["query"]
     is_one_entry = isinstance(query.shape[0], int) and query.shape[0] == 1
-    return is_one_entry and query.dtype.itemsize == 2 and set(results) <= set(RESULTS)
+    return is_one_entry and query.dtype.itemsize == 2 and set(results).isdisjoint(REMAINDERS)
 
 
 def run(paged: Callable[[Arrays], Arrays], buffers: Arrays) -> Arrays:

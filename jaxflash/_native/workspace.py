@@ -5,7 +5,8 @@ import math
 import jax
 import numpy as np
 
-from jaxflash._core.operands import Arrays, ceiling, name_of, real_type
+from jaxflash._core.operands import Arrays, ceiling, head_sizes, name_of, real_type
+from jaxflash._native.heads import are_large
 from jaxflash._native.programs import Programs
 
 # A forward call splits its keys among blocks when it has few queries and many keys.
@@ -15,6 +16,9 @@ _MANY_KEYS = 512
 _ROWS_PER_SPLIT = 16
 _KEYS_PER_TILE = 64
 _MOST_SPLITS = 2048
+# With large heads in 16 bits, a block's warps share their keys, and a multiprocessor has one block.
+_TILES_PER_BLOCK = 4
+_MOST_SPLITS_OF_LARGE_HEADS = 528
 
 _MASK_BLOCK = 64
 _BLOCK_BYTES_PER_TOKEN = 16
@@ -98,9 +102,13 @@ def _for_copies(buffers: Arrays, names: tuple[str, ...]) -> int:
 def _for_partial_results(buffers: Arrays, batch: int, keys: int) -> int:
     least = jax.core.min_dim
     _, queries, heads, _ = buffers["query"].shape
-    *_, key_heads, value_size = buffers[name_of("value", buffers)].shape
+    key_heads, (_, value_size) = buffers[name_of("key", buffers)].shape[-2], head_sizes(buffers)
     group = heads // key_heads
     row_tiles = ceiling(least(queries, _FEW_QUERIES) * group, _ROWS_PER_SPLIT)
-    splits = least(_MOST_SPLITS, batch * key_heads * row_tiles * ceiling(keys, _KEYS_PER_TILE))
+    most = _MOST_SPLITS
+    if are_large(buffers) and buffers["query"].dtype.itemsize <= 2:
+        row_tiles = ceiling(row_tiles, _TILES_PER_BLOCK) * _TILES_PER_BLOCK
+        most = _MOST_SPLITS_OF_LARGE_HEADS
+    splits = least(most, batch * key_heads * row_tiles * ceiling(keys, _KEYS_PER_TILE))
     row = (value_size + 4) * real_type(buffers["query"].dtype).itemsize
     return 2 * splits * least(_ROWS_PER_SPLIT, queries * group) * row

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxflash._core.checks import check_token_dtype
 from jaxflash._core.operands import FP8, Kernel, Options, Shaped, is_empty, name_of
 from jaxflash._mods import lowering
-from jaxflash._native import calls, gpus, loader
+from jaxflash._native import calls, gpus, heads, loader
 from jaxflash._xla import blockwise, blockwise_paged
 
 BLOCKWISE: dict[str, Kernel] = {
@@ -80,15 +80,25 @@ def choose_kernel(
             f"{platform or 'another platform'}. Move the arrays there, or pass "
             "implementation=None to get the best kernel for the device."
         )
+    if platform is None and options.batch_invariant:
+        raise ValueError(
+            "batch_invariant=True needs jaxflash's own kernels, which run on a CPU or an NVIDIA "
+            "GPU, but the computation runs on another platform. Move the arrays, or leave it out."
+        )
     if implementation == "xla" or platform is None or is_empty(arrays):
         return BLOCKWISE[kind]
     if kind == "tangent" and not calls.takes_tangents(platform, arrays, options):
         return BLOCKWISE[kind]
     if platform == "cuda":
-        for name in ("query", name_of("value", arrays)):
-            if (size := arrays[name].shape[-1]) > calls.LARGEST_CUDA_HEAD:
-                raise ValueError(
-                    f"{name} has head size {size}, but the GPU kernels take 1 to "
-                    f"{calls.LARGEST_CUDA_HEAD}. {gpus.WAY_OUT}."
-                )
+        _check_head_sizes(arrays)
     return functools.partial(calls.run, kind, platform)
+
+
+def _check_head_sizes(arrays: Mapping[str, Shaped]) -> None:
+    names = ("query", name_of("value", arrays))
+    for name, largest in zip(names, heads.LARGEST, strict=True):
+        if (size := arrays[name].shape[-1]) > largest:
+            subject = "value_size is" if name == "value_columns" else f"{name} has head size"
+            raise ValueError(
+                f"{subject} {size}, but the GPU kernels take 1 to {largest}. {gpus.WAY_OUT}."
+            )

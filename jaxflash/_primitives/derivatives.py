@@ -12,7 +12,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 
-from jaxflash._core.operands import FP8, REMAINDERS, RESULTS, Arrays, Options, Results, layout_of
+from jaxflash._core.operands import (
+    FP8,
+    REMAINDERS,
+    RESULTS,
+    Arrays,
+    Options,
+    Results,
+    layout_of,
+    without_max_logits,
+)
 from jaxflash._core.varying import vary_alike
 from jaxflash._primitives import primitives
 from jaxflash._sharding.explicit_mesh import without_reduced_axes
@@ -20,7 +29,7 @@ from jaxflash._sharding.explicit_mesh import without_reduced_axes
 Tangents = dict[str, Any]  # arrays, or the symbolic zeros that JAX's annotations leave out
 _Residuals = tuple[Arrays, Arrays, Arrays]
 
-_NAMES = {name: f"jaxflash_{name}" for name in (*RESULTS, *REMAINDERS)}
+_NAMES = {name: f"jaxflash_{name}" for name in (*RESULTS, *REMAINDERS, "max_logits")}
 _save_names = jax.checkpoint_policies.save_only_these_names(*_NAMES.values())
 
 
@@ -46,14 +55,13 @@ def with_constant_remainders(saved: Arrays, tangents: Results) -> tuple[Arrays, 
     return saved, zeros | dict(zip(RESULTS, tangents, strict=True))
 
 
-def attend(operands: Arrays, options: Options) -> Results:
-    """The output `[..., T, N, Hv]` and the log-sum-exp `[..., N, T]`."""
+def attend(operands: Arrays, options: Options) -> Arrays:
+    """The "output" `[..., T, N, Hv]`, and the "lse" and any "max_logits" `[..., N, T]`."""
     # Outside the custom rules, so that a replicated operand's gradient is summed over devices.
     operands = vary_alike(jax.tree.map(without_reduced_axes, operands))
     if operands["query"].dtype == FP8:
         return primitives.forward(operands, options)  # which refuses derivatives
-    found = _attend(options, False, operands)
-    return found["output"], found["lse"]
+    return _attend(options, False, operands)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -64,7 +72,7 @@ def _reverse(options: Options, moving: Arrays, fixed: Arrays) -> Arrays:
 def _save(options: Options, moving: Arrays, fixed: Arrays) -> tuple[Arrays, _Residuals]:
     # Not `_reverse`: higher orders need forward mode here too.
     saved = name_residuals(_attend(options, True, moving | fixed))
-    return saved, (moving, fixed, saved)
+    return saved, (moving, fixed, without_max_logits(saved))
 
 
 def _pull_back(options: Options, residuals: _Residuals, cotangents: Arrays) -> tuple[Arrays, None]:
@@ -80,7 +88,7 @@ _reverse.defvjp(_save, _pull_back)
 def _attend(options: Options, with_remainders: bool, operands: Arrays) -> Arrays:
     if with_remainders:
         return primitives.forward_with_remainders(operands, options)
-    return dict(zip(RESULTS, primitives.forward(operands, options), strict=True))
+    return primitives.forward(operands, options)
 
 
 def _push_forward(
@@ -95,7 +103,7 @@ def _push_forward(
 
     def function(operands: Arrays) -> tuple[Results, Arrays]:
         saved = _reverse(options, operands, fixed)
-        kept = saved if with_remainders else {name: saved[name] for name in RESULTS}
+        kept = saved if with_remainders else {name: saved[name] for name in options.results}
         return (saved["output"], saved["lse"]), kept
 
     point = {name: primals[0][name] for name in moving}

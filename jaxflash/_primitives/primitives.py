@@ -1,6 +1,7 @@
 """The primitives, and how JAX's transformations treat them.
 
-- forward: the operands give `output` and `lse`, and their remainders if a derivative needs them.
+- forward: the operands give `output` and `lse`, their remainders if a derivative needs them, and
+  `max_logits` if the options ask for it.
 - backward: with those and two cotangents, they give the gradients that are asked for.
 - tangent: with those and some operands' tangents, they give the tangents of `output` and `lse`.
 - paged: forward over a paged cache, with no derivative.
@@ -36,6 +37,7 @@ from jaxflash._core.operands import (
     remainders_for,
     result_type,
     row_of,
+    without_max_logits,
 )
 from jaxflash._core.varying import vary, vary_alike, varying_axes
 from jaxflash._primitives import backends, lowering
@@ -46,20 +48,18 @@ Names = tuple[str, ...]
 Tangent = jax.Array | ad.Zero  # or a cotangent
 
 
-def forward(operands: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
-    output, lse = _bind("forward", operands, RESULTS, options)
-    return output, lse
+def forward(operands: Arrays, options: Options) -> Arrays:
+    return _bind_by_name("forward", operands, options.results, options)
 
 
 def forward_with_remainders(operands: Arrays, options: Options) -> Arrays:
     """What `backward` and `tangent` take as `saved`."""
-    results = (*RESULTS, *remainders_for(operands["query"].dtype))
+    results = (*options.results, *remainders_for(operands["query"].dtype))
     return _bind_by_name("forward", operands, results, options)
 
 
-def paged(operands: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
-    output, lse = _bind("paged", operands, RESULTS, options)
-    return output, lse
+def paged(operands: Arrays, options: Options) -> Arrays:
+    return _bind_by_name("paged", operands, options.results, options)
 
 
 def backward(
@@ -74,7 +74,7 @@ def backward(
 
     `saved` may cover more keys than the operands hold. The gradients are then these keys' share.
     """
-    arrays = operands | saved
+    arrays = operands | without_max_logits(saved)
     arrays["output_cotangent"] = (
         jnp.zeros_like(saved["output"]) if output_cotangent is None else output_cotangent
     )
@@ -87,7 +87,8 @@ def backward(
 
 def tangent(operands: Arrays, options: Options, saved: Arrays, tangents: Arrays) -> Arrays:
     """The tangents of `output` and `lse`. Operands that `tangents` lacks are constant."""
-    arrays = operands | saved | {name + TANGENT: array for name, array in tangents.items()}
+    arrays = operands | without_max_logits(saved)
+    arrays |= {name + TANGENT: array for name, array in tangents.items()}
     found = _bind("tangent", arrays, tuple(name + TANGENT for name in RESULTS), options)
     return dict(zip(RESULTS, found, strict=True))
 
@@ -230,7 +231,7 @@ def _transpose(
 def _drop_unused_results(
     used: list[bool], equation: JaxprEqn
 ) -> tuple[list[bool], JaxprEqn | None]:
-    """Gradients and remainders are optional."""
+    """Gradients, remainders and the largest logits are optional."""
     if not any(used):
         return [False] * len(equation.invars), None
     names = equation.params["results"]
@@ -246,7 +247,8 @@ def _check_values(source: str, results: Arrays) -> None:
     """Serves `jax_debug_nans` and `jax_debug_infs`."""
     for flag, value, test in ((jax.debug_nans, "nan", np.isnan), (jax.debug_infs, "inf", np.isinf)):
         for name, array in results.items():
-            if not flag.value or (name, value) == ("lse", "inf"):  # An empty row's is -inf.
+            is_expected = value == "inf" and name in ("lse", "max_logits")  # in an empty row
+            if not flag.value or is_expected:
                 continue
             if any(test(np.asarray(shard.data)).any() for shard in array.addressable_shards):
                 raise FloatingPointError(
@@ -279,5 +281,5 @@ def _define(kind: str) -> Primitive:
 
 
 _PRIMITIVES = {kind: _define(kind) for kind in backends.BLOCKWISE}
-jax_private.prune_results_with(_PRIMITIVES["forward"], _drop_unused_results)
-jax_private.prune_results_with(_PRIMITIVES["backward"], _drop_unused_results)
+for _kind in ("forward", "backward", "paged"):
+    jax_private.prune_results_with(_PRIMITIVES[_kind], _drop_unused_results)

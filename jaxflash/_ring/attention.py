@@ -7,7 +7,7 @@ from typing import Literal, Unpack, overload
 import jax
 from jax.typing import ArrayLike
 
-from jaxflash._attention.dot_product import present
+from jaxflash._attention.results import Presented, present
 from jaxflash._core import checks, dropout, segments
 from jaxflash._core.arguments import arrange, check
 from jaxflash._core.keywords import Implementation, MaskMod, ScoreMod, SegmentIds, Window
@@ -25,6 +25,7 @@ _REASONS = {
     "bias": "a device's rows of it would span the whole sequence. Write it as a score_mod",
     "mask": "a device's rows of it would span the whole sequence. Use segment_ids or a mask_mod",
     "descale": "it takes no FP8. Cast the tokens to bfloat16, and multiply them by their factors",
+    "batch_invariant": "its merges depend on the ring's size. Use dot_product_attention",
 }
 
 
@@ -36,6 +37,7 @@ def ring_attention(
     *,
     axis_name: Hashable,
     return_residual: Literal[False] = False,
+    return_max_logits: Literal[False] = False,
     **options: Unpack[RingOptions],
 ) -> jax.Array: ...
 
@@ -48,6 +50,7 @@ def ring_attention(
     *,
     axis_name: Hashable,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = False,
     **options: Unpack[RingOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -60,8 +63,48 @@ def ring_attention(
     *,
     axis_name: Hashable,
     return_residual: bool,
+    return_max_logits: Literal[False] = False,
     **options: Unpack[RingOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[False] = False,
+    return_max_logits: Literal[True],
+    **options: Unpack[RingOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[True],
+    return_max_logits: Literal[True],
+    **options: Unpack[RingOptions],
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: bool = False,
+    return_max_logits: bool,
+    **options: Unpack[RingOptions],
+) -> Presented: ...
 
 
 def ring_attention(
@@ -78,6 +121,7 @@ def ring_attention(
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     query_offset: ArrayLike | None = None,
     segment_ids: SegmentIds = None,
     softcap: float | None = None,
@@ -92,7 +136,8 @@ def ring_attention(
     bias: None = None,
     mask: None = None,
     descale: None = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+    batch_invariant: Literal[False] = False,
+) -> Presented:
     """Attention over a sequence of which each device holds a slice.
 
     Call it inside `jax.shard_map` or `jax.pmap`. It returns this device's slice of what
@@ -117,6 +162,7 @@ def ring_attention(
             sides that are not traced need.
         implementation: The kernels for each step.
         return_residual: Whether to return the log-sum-exp too.
+        return_max_logits: Whether to return each query's largest logit in the whole sequence too.
         query_offset: The position of the whole sequence's first query. `None` is 0. With a traced
             one, keys travel all the way round.
         segment_ids: This device's ids, `[B,T]` or a pair `([B,T], [B,S])`. A document may span
@@ -134,12 +180,14 @@ def ring_attention(
         bias: Must be None. Use `score_mod`.
         mask: Must be None. Use `mask_mod`.
         descale: Must be None, since a ring takes no FP8.
+        batch_invariant: Must be False, since the order of the merges depends on the ring's size.
 
     Returns:
-        `[B,T,N,Hv]` in the query's dtype and order. With `return_residual`, a pair of that and the
-            log-sum-exp `[B,T,N]`. Both are differentiable.
+        `[B,T,N,Hv]` in the query's dtype and order. `return_residual` appends the log-sum-exp
+            `[B,T,N]`, which is differentiable too, and `return_max_logits` the largest logits.
     """
     _refuse(bias=bias, mask=mask, descale=descale)
+    _refuse(batch_invariant=checks.flag("batch_invariant", batch_invariant) or None)
     query_offset = mod_arguments.query_offset(block_mask, query_offset)
     arrays, options = check(
         query,
@@ -159,6 +207,7 @@ def ring_attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         deterministic_backward=deterministic_backward,
+        return_max_logits=return_max_logits,
         has_mods=any(given is not None for given in (mask_mod, score_mod, block_mask)),
     )
     checks.check_token_dtype("query's dtype", arrays["query"].dtype, takes_fp8=False)
@@ -223,7 +272,7 @@ def run_ring(
     options: Options,
     schedule: Schedule,
     return_residual: bool,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> Presented:
     """Takes checked arguments."""
     operands = arrange(segments.narrow(arrays, schedule.axis_name))
     operands, options = mod_arguments.attach(mods, operands, options, schedule.size)
@@ -233,4 +282,4 @@ def run_ring(
         # Outside the custom rule, so that a replicated operand's gradient is summed over devices.
         axes = varying_axes((operands, schedule.device()))
         results = differentiable(Passes(schedule, options), vary(operands, axes))
-    return present(*results, arrays["query"].ndim, return_residual)
+    return present(results, arrays["query"].ndim, return_residual)

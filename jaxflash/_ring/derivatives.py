@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from jaxflash._core.operands import RESULTS, Arrays, Results
+from jaxflash._core.operands import RESULTS, Arrays, Results, without_max_logits
 from jaxflash._core.varying import Tree
 from jaxflash._primitives.derivatives import Tangents, name_residuals, with_constant_remainders
 from jaxflash._primitives.primitives import Tangent
@@ -42,13 +42,12 @@ class Rules(Protocol):
 
 class Function(Rules, Protocol):
     def forward(self, operands: Arrays) -> Arrays:
-        """The output, the log-sum-exp and their remainders."""
+        """The output, the log-sum-exp, their remainders, and any largest logits."""
 
 
-def differentiable(function: Function, operands: Arrays) -> Results:
+def differentiable(function: Function, operands: Arrays) -> Arrays:
     """The results of `function.forward(operands)`, with its own rules as their derivatives."""
-    saved = _forward(function, operands)
-    return saved["output"], saved["lse"]
+    return _forward(function, operands)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -61,7 +60,7 @@ def _push_forward(
     function: Function, primals: tuple[Arrays], tangents: tuple[Tangents]
 ) -> tuple[Arrays, Tangents]:
     saved = name_residuals(_forward(function, *primals))
-    changes = _bind_tangent(function, *primals, saved, _nonzero(*tangents))
+    changes = _bind_tangent(function, *primals, without_max_logits(saved), _nonzero(*tangents))
     return with_constant_remainders(saved, changes)
 
 

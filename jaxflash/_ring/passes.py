@@ -191,7 +191,7 @@ class _RingLoop:
 def _of_no_keys(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
     sharding = like.sharding
     explicit = sharding if sharding is not None and any(sharding.spec) else None
-    value = jnp.array(-jnp.inf if name == "lse" else 0, like.dtype)
+    value = jnp.array(-jnp.inf if name in ("lse", "max_logits") else 0, like.dtype)
     return jnp.broadcast_to(value, like.shape, out_sharding=explicit)
 
 

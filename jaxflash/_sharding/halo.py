@@ -29,6 +29,8 @@ class Halo:
         """None unless any split of the sequence would then leave a device no more keys."""
         if is_paged(types) or types.keys() & {"query_offsets", "query_shifts", "key_shifts"}:
             return None
+        if options.batch_invariant:  # Its tiles are counted from a sequence's first key.
+            return None
         keys = types["key"].shape[-3]
         if not isinstance(keys, int) or keys != types["query"].shape[-3]:
             return None

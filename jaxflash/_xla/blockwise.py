@@ -30,7 +30,7 @@ from jaxflash._xla.tiling import Place
 from jaxflash._xla.visibility import Visibility, has_holes
 
 # The parts of a softmax, and the results whose shapes they have.
-_PARTS = {"row_max": "lse", "row_sum": "lse", "weighted": "output"}
+_PARTS = {"row_max": "lse", "row_sum": "lse", "weighted": "output", "max_logits": "max_logits"}
 
 
 def forward(arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
@@ -38,7 +38,7 @@ def forward(arrays: Arrays, results: tuple[str, ...], options: Options) -> Array
     names = tuple(name for name, like in _PARTS.items() if like in results)
     parts = _over_tiles(Tile.partial_softmax, arrays, names, options, merge)
     lse, remainder = remainders.log_sum(parts["row_max"], parts["row_sum"])
-    found = {"lse": lse, "lse_remainder": remainder}
+    found = parts | {"lse": lse, "lse_remainder": remainder}
     if "output" in results:
         divisor = jnp.where(parts["row_sum"] == 0, 1, parts["row_sum"])
         found["output"] = parts["weighted"] / divisor.mT[..., None]

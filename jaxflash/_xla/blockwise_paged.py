@@ -30,7 +30,8 @@ _OF_SEQUENCE = (*PER_SEQUENCE, "block_tables", "context_lengths", *PER_KEY_HEAD)
 
 
 def forward(arrays: Arrays, results: tuple[str, ...], options: Options) -> Arrays:
-    return pages.run_flat(functools.partial(_flat, options), arrays)
+    found = pages.run_flat(functools.partial(_flat, options), arrays)
+    return {name: found[name] for name in results}
 
 
 def _flat(options: Options, buffers: Arrays) -> Arrays:
@@ -51,7 +52,7 @@ def _captured(buffers: Arrays) -> Arrays:
 def _nothing(buffers: Arrays) -> Arrays:
     """The results of queries that see no key, and have no sink."""
     real = real_type(buffers["query"].dtype)
-    fills = {"output": 0, "lse": -jnp.inf}
+    fills = {"output": 0, "lse": -jnp.inf, "max_logits": -jnp.inf}
     empty = {name: jnp.full(result_type(name, buffers).shape, x, real) for name, x in fills.items()}
     return vary(empty, varying_axes(buffers))
 
@@ -73,7 +74,7 @@ def _ragged(buffers: Arrays, options: Options) -> Arrays:
     owners = _owners(chunk_ends, chunks.size)
     firsts = starts[owners] + (chunks - first_chunks[owners]) * size
     rows = firsts[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
-    dense = {name: buffers[name] for name in ("key_cache", "value_cache")} | _captured(buffers)
+    dense = pages.cache_of(buffers) | _captured(buffers)
     dense |= {name: buffers[name][owners] for name in _OF_SEQUENCE if name in buffers}
     dense["query"] = jnp.take(buffers["query"][0], rows, axis=0, mode="clip")
     remaining = ends[owners] - firsts  # of the sequence's queries; none in a spare chunk
@@ -85,9 +86,10 @@ def _ragged(buffers: Arrays, options: Options) -> Arrays:
     is_live = (tokens >= bounds[0]) & (tokens < bounds[-1])
     places = jnp.where(is_live, tokens - starts[owners], 0)
     chunks, rows = first_chunks[owners] + places // size, places % size
-    return {
-        "output": jnp.where(is_live[:, None, None], found["output"][chunks, rows], 0)[None],
-        "lse": jnp.where(is_live[None], found["lse"][chunks, :, rows].T, -jnp.inf)[None],
+    output = jnp.where(is_live[:, None, None], found.pop("output")[chunks, rows], 0)
+    return {"output": output[None]} | {
+        name: jnp.where(is_live[None], array[chunks, :, rows].T, -jnp.inf)[None]
+        for name, array in found.items()
     }
 
 
@@ -116,26 +118,28 @@ def _over_keys(buffers: Arrays, offsets: jax.Array, options: Options) -> Arrays:
         return jnp.swapaxes(rows, 1, 2)[..., None]
 
     def step(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        row_max, row_sum, output = state
+        row_max, row_sum, output, max_logits = state
         start = index * _KEYS
         block = shared | _gather(buffers, start, lengths) | {"query_offsets": offsets - start}
         if options.has_mods:
             block["first_keys"] = start[None]
-        part = blockwise.forward(block, ("output", "lse", "lse_remainder"), options)
+        part = blockwise.forward(block, ("output", "lse", "lse_remainder", "max_logits"), options)
         new_max = jnp.maximum(row_max, part["lse"])
         shift = jnp.where(new_max == -jnp.inf, 0, new_max)
         # An infinite sink stays the maximum.
         old = jnp.where(row_max == jnp.inf, 1, jnp.exp(row_max - shift))
         new = jnp.exp(part["lse"] - shift + part["lse_remainder"])
         row_sum = row_sum * old + new
-        return new_max, row_sum, output * by_token(old) + part["output"] * by_token(new)
+        output = output * by_token(old) + part["output"] * by_token(new)
+        return new_max, row_sum, output, jnp.maximum(max_logits, part["max_logits"])
 
     # A sink is the first maximum, with weight one. With none, the first step wipes that out.
-    state = vary((row_max, jnp.ones_like(row_max), nothing["output"]), varying_axes(buffers))
+    first = (row_max, jnp.ones_like(row_max), nothing["output"], nothing["max_logits"])
+    state = vary(first, varying_axes(buffers))
     steps = ceiling(jnp.max(lengths), _KEYS)
-    row_max, row_sum, output = jax.lax.fori_loop(jnp.int32(0), steps, step, state)
+    row_max, row_sum, output, max_logits = jax.lax.fori_loop(jnp.int32(0), steps, step, state)
     output /= by_token(jnp.where(row_sum == 0, 1, row_sum))
-    return {"output": output, "lse": row_max + jnp.log(row_sum)}
+    return {"output": output, "lse": row_max + jnp.log(row_sum), "max_logits": max_logits}
 
 
 def _gather(buffers: Arrays, start: jax.Array, lengths: jax.Array) -> Arrays:
@@ -145,8 +149,14 @@ def _gather(buffers: Arrays, start: jax.Array, lengths: jax.Array) -> Arrays:
     ids = jnp.take(buffers["block_tables"], keys // size, axis=1, mode="clip")
     is_visible = (keys[None] < lengths[:, None]) & (ids >= 0) & (ids < count)
     ids, rows = jnp.where(is_visible, ids, 0), (keys % size)[None]
-    block = {"mask": is_visible[:, None, None]}
-    for side in ("key", "value"):
-        tokens = buffers[f"{side}_cache"][ids, rows].astype(buffers["query"].dtype)
-        block[side] = jnp.where(is_visible[..., None, None], tokens, 0)
-    return block
+
+    def read(cache: jax.Array) -> jax.Array:
+        tokens = cache[ids, rows].astype(buffers["query"].dtype)
+        return jnp.where(is_visible[..., None, None], tokens, 0)
+
+    key = read(buffers["key_cache"])
+    if "value_cache" in buffers:
+        value = read(buffers["value_cache"])
+    else:
+        value = key[..., : buffers["value_columns"].size]
+    return {"mask": is_visible[:, None, None], "key": key, "value": value}

@@ -25,10 +25,14 @@ def _shift_sinks(sinks: jax.Array, shift: jax.Array) -> jax.Array:
 _shift_sinks.defjvp(lambda primals, tangents: (_shift_sinks(*primals), tangents[0] - tangents[1]))
 
 
+def _or_none(part: Arrays, maximum: str) -> jax.Array:
+    return jnp.where(part["row_sum"] == 0, -jnp.inf, part[maximum])
+
+
 def merge(first: Arrays, second: Arrays) -> Arrays:
     """`Tile.partial_softmax` over the keys of two tiles. Zeros stand for no keys."""
     parts = (first, second)
-    maxima = [jnp.where(part["row_sum"] == 0, -jnp.inf, part["row_max"]) for part in parts]
+    maxima = [_or_none(part, "row_max") for part in parts]
     row_max = jnp.maximum(*maxima)
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     old, new = (jnp.exp(_shift_sinks(own, row_max)) for own in maxima)
@@ -36,6 +40,8 @@ def merge(first: Arrays, second: Arrays) -> Arrays:
     if "weighted" in first:
         old, new = old.mT[..., None], new.mT[..., None]
         merged["weighted"] = first["weighted"] * old + second["weighted"] * new
+    if "max_logits" in first:
+        merged["max_logits"] = jnp.maximum(*(_or_none(part, "max_logits") for part in parts))
     return merged
 
 
@@ -66,16 +72,18 @@ class Tile(Visibility):
             self._clear_nonfinite_tokens()
 
     def partial_softmax(self) -> Arrays:
-        """Each row's largest logit, and its weights' sums without and with the values."""
+        """Each row's maximum with and without its sink, and its weights' two sums."""
         logits, sinks = self._logits(), self._sinks()
-        row_max = jnp.maximum(jnp.max(logits, -1, keepdims=True, initial=-jnp.inf), sinks)
+        max_logits = jnp.max(logits, -1, keepdims=True, initial=-jnp.inf)
+        row_max = jnp.maximum(max_logits, sinks)
         row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
         weights = jnp.exp(logits - row_max)
         row_sum = jnp.sum(weights, -1, keepdims=True) + jnp.exp(_shift_sinks(sinks, row_max))
         weighted = self._weigh_values(weights)
         if "value_descales" in self.arrays:
             weighted *= self._by_query_head(self.arrays["value_descales"])[..., None, :, None]
-        return {"row_max": row_max[..., 0], "row_sum": row_sum[..., 0], "weighted": weighted}
+        rows = {"row_max": row_max, "row_sum": row_sum, "max_logits": max_logits}
+        return {name: array[..., 0] for name, array in rows.items()} | {"weighted": weighted}
 
     # Derivatives hold the final log-sum-exp fixed. With p = exp(logits - lse), let u be
     # p @ values and z p's sum. Then d(lse) = dz and d(output) = du - output * dz, which is also
