@@ -29,11 +29,7 @@ template <class Real>
   const int64_t offset = shape.row_offset(task.entry, head, token);
   static_cast<Real*>(call.lse)[offset] = finished.lse;
   if (call.lse_remainder) static_cast<Real*>(call.lse_remainder)[offset] = finished.lse_remainder;
-  if (call.max_logits) {
-    // A logit of NaN shows in the sum alone. One of +inf also makes that NaN.
-    const bool saw_nan = sums.sum != sums.sum && sums.maximum != INFINITY;
-    static_cast<Real*>(call.max_logits)[offset] = saw_nan ? sums.sum : sums.maximum;
-  }
+  if (call.max_logits) static_cast<Real*>(call.max_logits)[offset] = sums.maximum;
 
   Real factor = finished.output_factor;
   if (factor == 0) {
