@@ -58,7 +58,7 @@ def paged(buffers: Arrays, mods: Programs) -> jax.ShapeDtypeStruct:
     tokens = math.prod(buffers["query"].shape[:2])
     keys = pages * buffers["key_cache"].shape[1]
     size = _for_partial_results(buffers, batch, keys) + _for_mods(buffers, mods, batch, keys)
-    return _bytes(4096 + 32 * batch + 8 * (tokens // 64) + size)
+    return _bytes(4096 + 32 * batch + 8 * (tokens // 32) + size)
 
 
 def _size_of(array: jax.Array) -> int:

@@ -73,9 +73,10 @@ bool suits(const ForwardCall& call, const Device& device) {
   const Attention& attention = call.attention;
   const Shape& shape = attention.shape;
   // A backward pass must find the same logits, bit for bit, or large ones would give it another
-  // softmax. These kernels round alike only the tensor cores' dot products times a scale.
+  // softmax. These kernels round alike only one warp's dot products on the tensor cores,
+  // times a scale.
   if (call.lse_remainder &&
-      (size_of(attention.dtype) != 2 ||
+      (size_of(attention.dtype) != 2 || is_large(shape) ||
        options_of(attention, kScaleOptions | kMaskArray | kMaskMod | kDropout) != 0)) {
     return false;
   }

@@ -30,7 +30,7 @@
 namespace jaxflash::cuda {
 namespace {
 
-constexpr int kFewestTileRows = 64;
+constexpr int kFewestTileRows = 32;
 constexpr int kHopper = 90;
 constexpr int kFirstDriverForGraphs = 12030;  // that can capture a dependent launch
 

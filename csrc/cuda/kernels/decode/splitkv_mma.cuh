@@ -2,9 +2,11 @@
 //
 // A warp works alone: it keeps its tile's queries in registers, and streams keys and values through
 // stages of its own in shared memory. FP8 is widened to float16 on its way to the tensor cores.
+// With `kSharers` above 1, each warp has only `kWidth` of a worker's columns: see sharers.cuh.
 #pragma once
 
 #include "cuda/kernels/common/dependent_launch.cuh"
+#include "cuda/kernels/decode/sharers.cuh"
 #include "cuda/kernels/decode/tile.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/tile/online_softmax.cuh"
@@ -12,24 +14,22 @@
 
 namespace jaxflash::cuda::sm80 {
 
-template <class Stored, int kWidth, int kWarpsValue>
+template <class Stored, int kWidth, int kWarpsValue, int kSharers = 1, bool kIsLatent = false>
 struct SplitKv {
   using Tile = decode::Tile<float>;
   static constexpr bool kWidens = std::is_same_v<Stored, Float8>;
   using Element = std::conditional_t<kWidens, __half, Stored>;
 
   static constexpr int kRowBytes = kWidth * sizeof(Stored);
-  static constexpr int kKeys = kWidth <= 128 ? 32 : 16;
+  static constexpr int kKeys = kWidth <= 128 || (kIsLatent && kWidens) ? 32 : 16;
   static constexpr unsigned kAllKeys = kAllLanes >> (kWarpSize - kKeys);  // a bit for each
   using Tokens = SharedTile<kKeys, kRowBytes / 2>;
   using Queries = PackedFragment<Element, kWidth>;
   using Weights = PackedFragment<Element, kKeys>;
   using Softmax = OnlineSoftmax<Element>;
+  using Sharers = decode::Sharers<kSharers, kWidth, kKeys>;
 
-  struct Stage {
-    Tokens keys;
-    Tokens values;
-  };
+  using Stage = Tokens[kIsLatent ? 1 : 2];  // the keys, and then the values
 
   // Memory runs fastest with about 128 KB on its way to each multiprocessor. Fewer warps leave less
   // to combine, so there are two blocks only where a byte takes more instructions.
@@ -38,7 +38,8 @@ struct SplitKv {
 
   struct Shared {
     Stage stages[kWarps][kStages];
-    decode::SplitKvStorage<kWarps> storage;
+    decode::SplitKvStorage<kWarps, kSharers> storage;
+    Sharers sharers;
   };
 
   // Widening leaves a lane four neighbours in every 16 columns, as if these were the fragment's.
@@ -50,8 +51,9 @@ struct SplitKv {
   // bfloat16 query into float16's range.
   JAXFLASH_DEVICE static float load_query(const Attention& attention, const Tile& tile,
                                           const decode::Row& row, int half, Queries& queries) {
-    const uint16_t* const source = tile.at<uint16_t>(attention.query, row);
-    const int width = row.keys.empty() ? 0 : attention.query.width;
+    const uint16_t* const source =
+        tile.at<uint16_t>(attention.query, row) + Sharers::first_column();
+    const int width = row.keys.empty() ? 0 : attention.query.width - Sharers::first_column();
     uint32_t* const words = queries.registers + half;
     uint32_t exponents = 0;
 #pragma unroll
@@ -82,7 +84,7 @@ struct SplitKv {
     constexpr int kPiece = 16 / sizeof(Stored);
     constexpr int kAcross = Tokens::kRowBytes / 16;
     constexpr int kDown = kWarpSize / kAcross;
-    const int column = lane_index() % kAcross * kPiece;
+    const int column = Sharers::first_column() + lane_index() % kAcross * kPiece;
 #pragma unroll
     for (int down = 0; down < kKeys; down += kDown) {
       const int row = down + lane_index() / kAcross;
@@ -103,8 +105,8 @@ struct SplitKv {
                                token >= 0 && offset < array.width - column);
         }
       };
-      copy(stage.keys, keys, attention.key);
-      copy(stage.values, values, attention.value);
+      copy(stage[0], keys, attention.key);
+      if constexpr (!kIsLatent) copy(stage[1], values, attention.value);
     }
   }
 
@@ -155,17 +157,19 @@ struct SplitKv {
 #pragma unroll
       for (int pair = 0; pair < kWidth / 8; ++pair) {
         const int slot = kWidens ? pair / 2 * 4 + pair % 2 : 2 * pair;
-        if (column_of_pair(pair) >= call.output.width) continue;
-        store(column_of_pair(pair), sums(half, slot), sums(half, slot + (kWidens ? 2 : 1)));
+        const int column = Sharers::first_column() + column_of_pair(pair);
+        if (column >= call.output.width) continue;
+        store(column, sums(half, slot), sums(half, slot + (kWidens ? 2 : 1)));
       }
     };
+    const bool is_writer = Sharers::first_column() + lane_column() == 0;
     if (tile.is_cut()) {
-      float* const target = tile.leave(row_in_warp(half), totals, lane_column() == 0);
+      float* const target = tile.leave(row_in_warp(half), totals, is_writer);
       each_pair([&](int column, float x, float y) {
         *reinterpret_cast<float2*>(target + column) = {x * unrounding, y * unrounding};
       });
     } else {
-      const float factor = unrounding * tile.finish(row, totals, lane_column() == 0);
+      const float factor = unrounding * tile.finish(row, totals, is_writer);
       const bool is_half =
           kWidens ? call.attention.dtype == DType::kFloat16 : std::is_same_v<Stored, __half>;
       uint16_t* const target = tile.at<uint16_t>(call.output, row);
@@ -184,7 +188,7 @@ struct SplitKv {
   }
 
   JAXFLASH_DEVICE static void attend(const ForwardCall& call, const Tile& tile, Interval keys,
-                                     Stage (&stages)[kStages]) {
+                                     Stage (&stages)[kStages], Sharers& sharers) {
     const Attention& attention = call.attention;
     const auto entry_at = [&](int first) {
       return lane_index() < kKeys ? tile.entry_of(first + lane_index(), keys) : -1;
@@ -239,8 +243,9 @@ struct SplitKv {
       if (kHasMaskMod && present[0] == 0) continue;
 
       Fragment<kKeys> scores[1];
-      find_scores(scores, queries, stages[stage].keys);
+      find_scores(scores, queries, stages[stage][0]);
       scores[0].each([&](float& x, int half, int) { x = (kWidens ? x * undo[half] : x) * scale; });
+      sharers.add_up(scores[0]);
       const int own_key = first + lane_column();
       const unsigned own_present = present[0] >> lane_column();
       const auto each_score = [&](auto visit) {
@@ -259,7 +264,7 @@ struct SplitKv {
         weights[0].keep_only(
             [&](int half, int slot) { return tile.keeps(row(half), own_key + slot_column(slot)); });
       }
-      add_values(sums, weights, stages[stage].values);
+      add_values(sums, weights, stages[stage][kIsLatent ? 0 : 1]);
     }
     write(call, tile, row(0), 0, softmax, sums[0], rounded_sums[0]);
     __syncwarp();
@@ -276,7 +281,7 @@ __global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
   auto& shared = shared_storage<typename Kernel::Shared>();
   auto& stages = shared.stages[warp_index()];
   shared.storage.template each_share<float>(parameters, [&](const auto& tile, Interval keys) {
-    Kernel::attend(parameters.call, tile, keys, stages);
+    Kernel::attend(parameters.call, tile, keys, stages, shared.sharers);
   });
 }
 

@@ -23,6 +23,12 @@ struct BackwardParameters {
     statistics.load(call, delta, coord, coord.row + row_in_warp(0), 8);
     return statistics;
   }
+
+  // For a step of a block that owns keys. Its flags speak for the keys' spans, and a query's may
+  // have holes where those have none.
+  JAXFLASH_DEVICE int flags_by_query(const Step& step) const {
+    return step.flags | (plan.query_spans ? Step::kCompareSegments : 0);
+  }
 };
 
 // Turns a band's `cotangents` from dp into ds, and its `scores` into p, after dropout if
@@ -55,12 +61,25 @@ JAXFLASH_DEVICE void differentiate_band(const BackwardParameters& parameters,
   }
 }
 
+// Writes a warp's part of a gradient, which `Patches` shares out.
+template <class Element, class Gradient>
+JAXFLASH_DEVICE void write_patch(const typename Gradient::Sums& sums, float factor,
+                                 const TokenArray& result, const TileCoord& coord, int warp) {
+  if (!Gradient::has_one(warp)) return;
+#pragma unroll
+  for (int band = 0; band < Gradient::kBands; ++band) {
+    store_rows<Element>(sums[band], {factor, factor}, result, coord.b, coord.head,
+                        coord.row + Gradient::row(warp, band), Gradient::column(warp));
+  }
+}
+
 // A block owns keys. Each step has two phases, with p and ds in shared memory between them, so that
 // every product can be shared among the warps in its own best way:
 //
 //   p = softmax(q k^T),  dp = do v^T;      dv += p^T do,  dk += ds^T q,  dq += ds k
 template <class Config>
 struct BackwardByKeys {
+  static constexpr char kHeader[] = "cuda/kernels/sm80/backward.cuh";
   using Parameters = BackwardParameters;
   using Element = typename Config::Element;
   static constexpr Side kSide = Side::kKeys;
@@ -120,8 +139,7 @@ struct BackwardByKeys {
                                   left<Along::kWidth>(stage.cotangents, Scores::row(warp)),
                                   right<Along::kWidth>(shared.values, Scores::column(warp)));
 
-    // The flags speak for the keys' spans, and a query's may have holes where those have none.
-    const int flags = step.flags | (parameters.plan.query_spans ? Step::kCompareSegments : 0);
+    const int flags = parameters.flags_by_query(step);
 #pragma unroll
     for (int band = 0; band < Scores::kBands; ++band) {
       statistics[band].settle();
@@ -164,17 +182,6 @@ struct BackwardByKeys {
     }
   }
 
-  template <class Gradient>
-  JAXFLASH_DEVICE static void write(const typename Gradient::Sums& sums, float factor,
-                                    const TokenArray& result, const TileCoord& coord, int warp) {
-    if (!Gradient::has_one(warp)) return;
-#pragma unroll
-    for (int band = 0; band < Gradient::kBands; ++band) {
-      store_rows<Element>(sums[band], {factor, factor}, result, coord.b, coord.head,
-                          coord.row + Gradient::row(warp, band), Gradient::column(warp));
-    }
-  }
-
   JAXFLASH_DEVICE static void run(const Parameters& parameters, Shared& shared) {
     const BackwardCall& call = parameters.call;
     const Attention& attention = call.attention;
@@ -214,10 +221,11 @@ struct BackwardByKeys {
     finish_copies();  // the keys' and the values', if there was no step
 
     item.head /= parameters.schedule.query_heads;
-    write<KeyGradient>(key_gradient, parameters.scalars.scale_of(attention.score, item.b),
-                       call.key_gradient, item, warp);
-    write<ValueGradient>(value_gradient, parameters.scalars.keep_factor, call.value_gradient, item,
-                         warp);
+    write_patch<Element, KeyGradient>(key_gradient,
+                                      parameters.scalars.scale_of(attention.score, item.b),
+                                      call.key_gradient, item, warp);
+    write_patch<Element, ValueGradient>(value_gradient, parameters.scalars.keep_factor,
+                                        call.value_gradient, item, warp);
   }
 };
 
@@ -225,6 +233,7 @@ struct BackwardByKeys {
 // have one buffer each, and one arrives while the other is in use.
 template <class Config>
 struct BackwardByQueries {
+  static constexpr char kHeader[] = "cuda/kernels/sm80/backward.cuh";
   using Parameters = BackwardParameters;
   using Element = typename Config::Element;
   static constexpr Side kSide = Side::kQueries;

@@ -36,6 +36,14 @@ constexpr Tiling tiling_of(Pass pass, HeadDims dims, bool general, bool large) {
 // For the forward kernel that reads a cache, on any GPU.
 constexpr Tiling cached_tiling(HeadDims dims) { return {4, 64, dims.head <= 192 ? 64 : 32}; }
 
+// Heads above `kLargestUsualHead` have general kernels alone, and of these sizes.
+inline constexpr HeadDims kLargestDims{kLargestHead, kLargestValue};
+
+constexpr Tiling large_head_tiling(Pass pass, bool large) {
+  if (pass == Pass::kForward) return large ? Tiling{8, 64, 32} : Tiling{4, 32, 16};
+  return large ? Tiling{8, 32, 32} : Tiling{4, 16, 16};
+}
+
 // A "general" kernel takes every `Option`, and a plain one none.
 template <class ElementType, HeadDims kHeadDimsValue, bool kIsGeneral, Tiling kTilingValue>
 struct Config {

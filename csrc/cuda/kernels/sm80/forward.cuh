@@ -22,31 +22,21 @@ struct ForwardParameters {
   Schedule schedule;
 };
 
-// With `kCached`, keys may be paged, tokens FP8, and the batch ragged. It takes every
-// invariant call, so that all have the same tiles.
-template <class Config, bool kCached>
-struct ForwardOf {
-  using Parameters = ForwardParameters;
+// What a warp does to a band of 16 queries, between and after the products. It keeps `kWidth`
+// columns of their output.
+template <class Config, bool kCached, int kWidth>
+struct ForwardBand {
   using Element = typename Config::Element;
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kGeneral = Config::kGeneral;
-  static constexpr int kThreads = Config::kThreads;
-  static constexpr int kRows = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr int kBands = kRows / Config::kWarps / kWarpRows;
 
-  using Output = Fragment<Config::kValueSize>;
+  using Output = Fragment<kWidth>;
   using Softmax = OnlineSoftmax<Element>;
   using Weights = PackedFragment<Element, kKeys>;
 
-  struct Shared {
-    SharedTile<kRows, Config::kHeadSize> queries;
-    SharedTile<kKeys, Config::kHeadSize> keys;
-    SharedTile<kKeys, Config::kValueSize> values;
-  };
-
-  // Turns a band's dot products into weights. Returns the factor that makes logits of its scores.
-  JAXFLASH_DEVICE static float weigh(const Parameters& parameters, const TileCoord& coord,
+  // Turns dot products into weights. Returns the factor that makes logits of its scores.
+  JAXFLASH_DEVICE static float weigh(const ForwardParameters& parameters, const TileCoord& coord,
                                      int flags, Fragment<kKeys>& scores, Softmax& softmax,
                                      Output& output, float (&rounded_sums)[2], Weights& weights) {
     const Attention& attention = parameters.call.attention;
@@ -61,6 +51,74 @@ struct ForwardOf {
     return factor;
   }
 
+  // Adds the weights to their rows' sums, and then applies dropout.
+  JAXFLASH_DEVICE static void sum_and_drop(const Attention& attention, const TileCoord& coord,
+                                           Weights& weights, float (&rounded_sums)[2]) {
+    add_row_sums(weights, rounded_sums);
+    if (kGeneral && attention.dropout.seeds) {
+      const FragmentDropout<kSide> dropout(attention, coord);
+      weights.keep_only([&](int half, int slot) { return dropout.keeps(half, slot); });
+    }
+  }
+
+  // `coord.column` is the output's first.
+  JAXFLASH_DEVICE static void write(const ForwardParameters& parameters, const TileCoord& coord,
+                                    float factor, const Softmax& softmax, const Output& output,
+                                    const float (&rounded_sums)[2]) {
+    const ForwardCall& call = parameters.call;
+    const Attention& attention = call.attention;
+    const StoredRows rows = kCached ? parameters.plan.rows_of(attention.mask, coord.b)
+                                    : StoredRows{coord.b, 0, attention.shape.queries};
+    const float gain = kGeneral ? parameters.scalars.gain_of(attention, coord) : 1.0f;
+    float factors[2];
+    finish_rows(softmax, call, rows, coord, factor,
+                {gain * softmax.unrounding(0, rounded_sums[0]),
+                 gain * softmax.unrounding(1, rounded_sums[1])},
+                factors);
+    store_rows<Element>(output, factors, call.output, rows, coord.head, coord.row, coord.column);
+    // Otherwise the kernel takes no call that has them.
+    if constexpr (!kCached || kIsInvariant || Config::kValueSize > kLargestUsualHead) {
+      store_remainders<Element>(output, factors, call.output_remainder, rows, coord.head, coord.row,
+                                coord.column);
+    }
+  }
+};
+
+// Starts loading an item's queries, which may be FP8, or lie in a ragged batch.
+template <class Config, class Tile>
+JAXFLASH_DEVICE void start_gathering_queries(const ForwardParameters& parameters,
+                                             const TileCoord& item, Tile& tile) {
+  const Attention& attention = parameters.call.attention;
+  const int length = attention.mask.queries.length(item.b);
+  const StoredRows rows = parameters.plan.rows_of(attention.mask, item.b);
+  const int64_t first = int64_t{rows.batch} * attention.query.tokens + rows.first + item.row;
+  tile.template start_gathering<Config::kThreads, typename Config::Element>(
+      attention.query, attention.dtype, item.head,
+      [&](int row) { return row < length - item.row ? first + row : -1; });
+}
+
+// With `kCached`, keys may be paged, tokens FP8, and the batch ragged. It takes every
+// invariant call, so that all have the same tiles.
+template <class Config, bool kCached>
+struct ForwardOf {
+  static constexpr char kHeader[] = "cuda/kernels/sm80/forward.cuh";
+  using Parameters = ForwardParameters;
+  using Element = typename Config::Element;
+  static constexpr Side kSide = Side::kQueries;
+  static constexpr bool kGeneral = Config::kGeneral;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kRows = Config::kQueries;
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr int kBands = kRows / Config::kWarps / kWarpRows;
+
+  using Band = ForwardBand<Config, kCached, Config::kValueSize>;
+
+  struct Shared {
+    SharedTile<kRows, Config::kHeadSize> queries;
+    SharedTile<kKeys, Config::kHeadSize> keys;
+    SharedTile<kKeys, Config::kValueSize> values;
+  };
+
   JAXFLASH_DEVICE static void run(const Parameters& parameters, Shared& shared) {
     const Attention& attention = parameters.call.attention;
     const Plan& plan = parameters.plan;
@@ -73,20 +131,11 @@ struct ForwardOf {
       return TileCoord{item.b, item.head, item.row + own_row + band * kWarpRows, column};
     };
 
-    const auto stored_rows = [&] {
-      return kCached ? plan.rows_of(attention.mask, item.b)
-                     : StoredRows{item.b, 0, attention.shape.queries};
-    };
-    const int length = attention.mask.queries.length(item.b);
     if constexpr (kCached) {
-      const StoredRows rows = stored_rows();
-      const int64_t first = int64_t{rows.batch} * attention.query.tokens + rows.first + item.row;
-      shared.queries.template start_gathering<kThreads, Element>(
-          attention.query, attention.dtype, item.head,
-          [&](int row) { return row < length - item.row ? first + row : -1; });
+      start_gathering_queries<Config>(parameters, item, shared.queries);
     } else {
-      shared.queries.template start_loading<kThreads>(attention.query, length, item.b, item.head,
-                                                      item.row);
+      shared.queries.template start_loading<kThreads>(
+          attention.query, attention.mask.queries.length(item.b), item.b, item.head, item.row);
     }
     const KeyLoader<kThreads> loader(attention, item);
     const auto start_loading = [&](auto& tile, const TokenArray& array, const Step& step) {
@@ -100,10 +149,10 @@ struct ForwardOf {
     Step step = tiles.next();
     start_loading(shared.keys, attention.key, step);
 
-    Output output[kBands];
+    typename Band::Output output[kBands];
     clear_bands(output);
     float rounded_sums[kBands][2] = {};
-    Softmax softmax[kBands];
+    typename Band::Softmax softmax[kBands];
     float factor = parameters.scalars.scale;
     while (!(step.flags & Step::kStop)) {
       finish_loading();
@@ -115,19 +164,17 @@ struct ForwardOf {
 
       finish_loading();
       start_loading(shared.keys, attention.key, next);
-      Weights weights[kBands];
+      typename Band::Weights weights[kBands];
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        factor = weigh(parameters, coord_of(band, step.coord.column), step.flags, scores[band],
-                       softmax[band], output[band], rounded_sums[band], weights[band]);
+        factor =
+            Band::weigh(parameters, coord_of(band, step.coord.column), step.flags, scores[band],
+                        softmax[band], output[band], rounded_sums[band], weights[band]);
       }
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        add_row_sums(weights[band], rounded_sums[band]);
-        if (kGeneral && attention.dropout.seeds) {
-          const FragmentDropout<kSide> dropout(attention, coord_of(band, step.coord.column));
-          weights[band].keep_only([&](int half, int slot) { return dropout.keeps(half, slot); });
-        }
+        Band::sum_and_drop(attention, coord_of(band, step.coord.column), weights[band],
+                           rounded_sums[band]);
       }
       add_product<Element, kKeys>(output, left(weights), right<Along::kRows>(shared.values));
       step = next;
@@ -136,20 +183,8 @@ struct ForwardOf {
 
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      const TileCoord coord = coord_of(band, 0);
-      float factors[2];
-      const StoredRows rows = stored_rows();
-      const float gain = kGeneral ? parameters.scalars.gain_of(attention, coord) : 1.0f;
-      finish_rows(softmax[band], parameters.call, rows, coord, factor,
-                  {gain * softmax[band].unrounding(0, rounded_sums[band][0]),
-                   gain * softmax[band].unrounding(1, rounded_sums[band][1])},
-                  factors);
-      store_rows<Element>(output[band], factors, parameters.call.output, rows, coord.head,
-                          coord.row);
-      if constexpr (!kCached || kIsInvariant) {
-        store_remainders<Element>(output[band], factors, parameters.call.output_remainder, rows,
-                                  coord.head, coord.row);
-      }
+      Band::write(parameters, coord_of(band, 0), factor, softmax[band], output[band],
+                  rounded_sums[band]);
     }
   }
 };

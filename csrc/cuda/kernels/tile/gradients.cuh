@@ -67,7 +67,26 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
   if (kWeights && drops) kept.fill_others(scores, 0.0f);
 }
 
-// Each query's dot product with its unscaled gradient.
+// A query's dot product with its unscaled gradient, over that one's columns from `first_column`.
+template <class Element, int kColumns>
+JAXFLASH_DEVICE float find_scale_gradient(const Attention& attention, const TileCoord& coord,
+                                          int half, const Fragment<kColumns>& gradient,
+                                          int first_column = 0) {
+  const int row = coord.row + row_in_warp(half);
+  const int width = row < attention.mask.queries.length(coord.b) ? attention.query.width : 0;
+  const Element* query =
+      attention.query.at<Element>(coord.b, row, coord.head) + first_column + lane_column();
+  float sum = 0;
+#pragma unroll
+  for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+    if (slot_column(slot) < width - first_column) {
+      sum = fmaf(static_cast<float>(query[slot_column(slot)]), gradient(half, slot), sum);
+    }
+  }
+  return quad_sum(sum);
+}
+
+// For a gradient that has all the columns.
 template <class Element, int kHeadSize>
 JAXFLASH_DEVICE void write_scale_gradient(const BackwardCall& call, const TileCoord& coord,
                                           const Fragment<kHeadSize>& gradient) {
@@ -75,16 +94,7 @@ JAXFLASH_DEVICE void write_scale_gradient(const BackwardCall& call, const TileCo
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = coord.row + row_in_warp(half);
-    const int width = row < attention.mask.queries.length(coord.b) ? attention.query.width : 0;
-    const Element* query = attention.query.at<Element>(coord.b, row, coord.head) + lane_column();
-    float sum = 0;
-#pragma unroll
-    for (int slot = 0; slot < Fragment<kHeadSize>::kSlots; ++slot) {
-      if (slot_column(slot) < width) {
-        sum = fmaf(static_cast<float>(query[slot_column(slot)]), gradient(half, slot), sum);
-      }
-    }
-    sum = quad_sum(sum);
+    const float sum = find_scale_gradient<Element>(attention, coord, half, gradient);
     if (lane_column() == 0 && row < attention.shape.queries) {
       const int64_t offset = attention.shape.row_offset(coord.b, coord.head, row);
       static_cast<float*>(call.scale_gradient)[offset] = sum;

@@ -41,13 +41,13 @@ JAXFLASH_DEVICE uint32_t join_remainders(uint32_t first, uint32_t second) {
 template <class Element, int kColumns>
 JAXFLASH_DEVICE void store_remainders(const Fragment<kColumns>& fragment, const float (&factors)[2],
                                       const TokenArray& array, const StoredRows& rows, int head,
-                                      int first_row) {
+                                      int first_row, int first_column = 0) {
   if (!array.data) return;
   static_assert(kColumns % 32 == 0);
   // In two trades a quad gives each lane 8 columns in every 32, so that stores fill whole sectors.
   const bool is_odd = lane_index() & 1;
   const bool is_upper = lane_index() & 2;
-  const int column = 4 * lane_column();
+  const int column = first_column + 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);

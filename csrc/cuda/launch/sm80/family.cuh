@@ -3,33 +3,13 @@
 
 #include "cuda/kernels/sm80/backward.cuh"
 #include "cuda/kernels/sm80/forward.cuh"
-#include "cuda/launch/schedule.h"
 #include "cuda/launch/sm80/family.h"
+#include "cuda/launch/sm80/items.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
 // A plain kernel can take a mask function too.
 inline bool is_general(const Attention& attention) { return options_of(attention, kMaskMod) != 0; }
-
-template <class Kernel>
-Status launch_items(const typename Kernel::Parameters& parameters, const Queue& queue) {
-  constexpr bool kIsForward = std::is_same_v<typename Kernel::Parameters, ForwardParameters>;
-  const KernelSource source = source_of<typename Kernel::Shared, Kernel>(
-      kIsForward ? "cuda/kernels/sm80/forward.cuh" : "cuda/kernels/sm80/backward.cuh",
-      "sm80::kernel");
-  return launch(queue, launchable<kernel<Kernel>>.or_from(source), parameters.schedule.items,
-                Kernel::kThreads, sizeof(typename Kernel::Shared), parameters);
-}
-
-// One block for each tile of rows of each of `heads`.
-template <class Kernel, bool kLarge>
-Status launch_kernel(typename Kernel::Parameters parameters, int heads, const Queue& queue) {
-  static_assert(sizeof(typename Kernel::Shared) <= (kLarge ? kLargeBytes : kSmallBytes));
-  const Attention& attention = parameters.call.attention;
-  JAXFLASH_TRY(make_schedule(attention, attention.mask.tokens<Kernel::kSide>().count, Kernel::kRows,
-                             heads, queue.device, nullptr, parameters.schedule));
-  return launch_items<Kernel>(parameters, queue);
-}
 
 template <template <class> class Kernel, class Element, HeadDims kHeadDims, Pass kPass,
           bool kGeneral, class Parameters>
@@ -64,10 +44,7 @@ Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, cons
         parameters, attention.shape.heads, is_general(attention), queue);
   }
   using Kernel = ForwardOf<Config<Element, kHeadDims, true, cached_tiling(kHeadDims)>, true>;
-  static_assert(sizeof(typename Kernel::Shared) <= kSmallBytes);
-  JAXFLASH_TRY(schedule_queries(attention, prepass.plan, Kernel::kRows, queue, nullptr,
-                                parameters.schedule));
-  return launch_items<Kernel>(parameters, queue);
+  return launch_cached<Kernel, false>(parameters, queue);
 }
 
 template <class Element, int kHeadSize, int kValueSize>
@@ -75,18 +52,14 @@ Status Family<Element, kHeadSize, kValueSize>::run(const BackwardCall& call, con
                                                    const Queue& queue) {
   static constexpr HeadDims kHeadDims{kHeadSize, kValueSize};
   const Attention& attention = call.attention;
-  const auto parameters = [&](const BackwardCall& part) {
-    return BackwardParameters{
-        part, Scalars::of(attention), prepass.plan, {}, static_cast<const float*>(prepass.delta)};
-  };
   const auto by_keys = [&](const BackwardCall& part, const Queue& queue) {
     return launch_pass<BackwardByKeys, Element, kHeadDims, Pass::kKeys>(
-        parameters(part), part.key_gradient.heads, is_general(attention), queue);
+        parameters_of(part, prepass), part.key_gradient.heads, is_general(attention), queue);
   };
   const auto by_queries = [&](const BackwardCall& part, const Queue& queue) {
     return launch_pass<BackwardByQueries, Element, kHeadDims, Pass::kQueries>(
-        parameters(part), attention.shape.heads, is_general(attention) || part.scale_gradient,
-        queue);
+        parameters_of(part, prepass), attention.shape.heads,
+        is_general(attention) || part.scale_gradient, queue);
   };
   return run_backward(call, prepass.is_spoiled, queue, by_keys, by_queries);
 }
