@@ -47,9 +47,16 @@ Status run(Layout<Real, kRun>, const ForwardCall& call, const Prepass& prepass,
            const Queue& queue) {
   const Attention& attention = call.attention;
   ForwardParameters parameters{call, prepass.plan};
-  JAXFLASH_TRY((schedule_side<Real, Side::kQueries>(attention, attention.shape.heads, queue.device,
-                                                    parameters.schedule)));
-  JAXFLASH_TRY(clear_tokens(attention, call.output, queue));
+  Attention stored = attention;
+  if (prepass.plan.query_starts) {
+    stored.shape.batch = 1;
+    JAXFLASH_TRY(schedule_queries(attention, prepass.plan, Tile<Real>::kRows, queue, nullptr,
+                                  parameters.schedule));
+  } else {
+    JAXFLASH_TRY((schedule_side<Real, Side::kQueries>(attention, attention.shape.heads,
+                                                      queue.device, parameters.schedule)));
+  }
+  JAXFLASH_TRY(clear_tokens(stored, call.output, queue));
   const KernelSource source =
       source_of<ForwardStorage<Real>, Real, std::integral_constant<int, kRun>>(
           "cuda/kernels/simt/forward.cuh", "simt::forward_kernel");
@@ -93,20 +100,23 @@ Status run(Layout<Real, kRun>, const BackwardCall& call, const Prepass& prepass,
   return {};
 }
 
-template <class Real>
+template <class Real, int kWidth>
 decode::SplitKvKernel splitkv_in(const Device& device) {
   using Shared = decode::SplitKvStorage<kSplitWarps>;
-  const KernelSource source =
-      source_of<Shared, Real>("cuda/kernels/decode/splitkv_simt.cuh", "simt::splitkv_kernel");
-  return decode::splitkv_of(launchable<splitkv_kernel<Real>>.or_from(source), kSplitRows,
-                            kSplitWarps, 1, sizeof(Shared), device);
+  const KernelSource source = source_of<Shared, Real, std::integral_constant<int, kWidth>>(
+      "cuda/kernels/decode/splitkv_simt.cuh", "simt::splitkv_kernel");
+  return decode::splitkv_of(launchable<splitkv_kernel<Real, kWidth>>.or_from(source),
+                            split_rows<Real>(kWidth), kSplitWarps, 1, sizeof(Shared), device);
 }
 
 }  // namespace
 
 decode::SplitKvKernel splitkv(const Attention& attention, const Device& device) {
-  return attention.dtype == DType::kFloat64 ? splitkv_in<double>(device)
-                                            : splitkv_in<float>(device);
+  const auto in = [&]<class Real>(Real) {
+    return is_large(attention.shape) ? splitkv_in<Real, kLargestHead>(device)
+                                     : splitkv_in<Real, kLargestUsualHead>(device);
+  };
+  return attention.dtype == DType::kFloat64 ? in(double{}) : in(float{});
 }
 
 Status forward(const ForwardCall& call, const Prepass& prepass, const Queue& queue) {

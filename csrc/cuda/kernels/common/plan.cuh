@@ -112,6 +112,13 @@ struct Plan {
     return key_starts ? key_starts[b] : int64_t{b} * mask.keys.count;
   }
 
+  // Which of the whole array's tokens holds a key, paged or not, or -1 if it has no page.
+  JAXFLASH_INLINE int64_t token_of(const Mask& mask, int b, int key) const {
+    if (!pages.tables) return first_key(mask, b) + key;
+    const int page = pages.page_of(b, key);
+    return page < 0 ? -1 : pages.token_of(page, key);
+  }
+
   // Whether a page is missing among these keys, of which there must be some.
   JAXFLASH_INLINE bool lacks_pages(int b, Interval keys) const {
     bool lacks = false;

@@ -5,14 +5,19 @@
 #pragma once
 
 #include "cuda/kernels/common/dependent_launch.cuh"
+#include "cuda/kernels/common/head_dims.h"
 #include "cuda/kernels/common/math.cuh"
 #include "cuda/kernels/decode/tile.cuh"
 
 namespace jaxflash::cuda::simt {
 
 inline constexpr int kSplitWarps = 4;
-inline constexpr int kSplitRows = 4;
-inline constexpr int kLaneColumns = 256 / kWarpSize;
+
+// Of a kernel for heads up to `width`: as many as leave their queries and sums in registers.
+template <class Real>
+JAXFLASH_INLINE constexpr int split_rows(int width) {
+  return width <= kLargestUsualHead ? 4 : 16 / sizeof(Real);
+}
 
 template <class Real, class Combine>
 JAXFLASH_DEVICE Real over_lanes(Real x, Combine combine) {
@@ -28,7 +33,7 @@ JAXFLASH_DEVICE Real sum_of_lanes(Real x) {
   return over_lanes(x, [](Real a, Real b) { return a + b; });
 }
 
-template <class Real, class Element>
+template <class Real, class Element, int kLaneColumns>
 JAXFLASH_DEVICE void load_columns(const Element* source, int width, Real (&columns)[kLaneColumns]) {
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) {
@@ -38,12 +43,12 @@ JAXFLASH_DEVICE void load_columns(const Element* source, int width, Real (&colum
 }
 
 // Calls `visit(lane, columns)` for each lane's token that is present.
-template <class Real, class Visit>
+template <int kLaneColumns, class Real, class Visit>
 JAXFLASH_DEVICE void each_token(const decode::Tile<Real>& tile, const TokenArray& array,
                                 DType dtype, int own_token, Visit visit) {
   const auto read = [&]<class Element>(Element) {
     const Element* const first = tile.template first_token<Element>(array);
-#pragma unroll 2
+#pragma unroll(kLaneColumns* kWarpSize <= kLargestUsualHead ? 2 : 1)
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const int token = __shfl_sync(kAllLanes, own_token, lane);
       Real columns[kLaneColumns];
@@ -55,9 +60,11 @@ JAXFLASH_DEVICE void each_token(const decode::Tile<Real>& tile, const TokenArray
   with_element<Real>(dtype, read);
 }
 
-template <class Real>
+template <class Real, int kWidth>
 JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& tile,
                             Interval keys) {
+  constexpr int kSplitRows = split_rows<Real>(kWidth);
+  constexpr int kLaneColumns = kWidth / kWarpSize;
   const Attention& attention = call.attention;
   const auto each_row = [](auto visit) {
 #pragma unroll
@@ -86,15 +93,17 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
     const int token = tile.token_of(key, tile.entry_of(key, keys));
     if (kHasMaskMod && __all_sync(kAllLanes, token < 0)) continue;
     Real scores[kSplitRows] = {};
-    each_token(tile, attention.key, attention.key_dtype, token, [&](int lane, const auto& columns) {
-      each_row([&](int r) {
-        Real product = 0;
+    each_token<kLaneColumns>(tile, attention.key, attention.key_dtype, token,
+                             [&](int lane, const auto& columns) {
+                               each_row([&](int r) {
+                                 Real product = 0;
 #pragma unroll
-        for (int i = 0; i < kLaneColumns; ++i) product += queries[r][i] * columns[i];
-        product = sum_of_lanes(product);
-        if (lane == lane_index()) scores[r] = product * scale;
-      });
-    });
+                                 for (int i = 0; i < kLaneColumns; ++i)
+                                   product += queries[r][i] * columns[i];
+                                 product = sum_of_lanes(product);
+                                 if (lane == lane_index()) scores[r] = product * scale;
+                               });
+                             });
     tile.template make_logits<FullMath>([&](auto visit) {
       each_row([&](int r) { visit(scores[r], decode::Pair{tile.row(r), key, token >= 0}); });
     });
@@ -110,14 +119,15 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
 #pragma unroll
       for (Real& sum : sums[r]) sum *= correction;
     });
-    each_token(tile, attention.value, attention.key_dtype, token,
-               [&](int lane, const auto& columns) {
-                 each_row([&](int r) {
-                   const Real weight = __shfl_sync(kAllLanes, scores[r], lane);
+    each_token<kLaneColumns>(tile, attention.value, attention.key_dtype, token,
+                             [&](int lane, const auto& columns) {
+                               each_row([&](int r) {
+                                 const Real weight = __shfl_sync(kAllLanes, scores[r], lane);
 #pragma unroll
-                   for (int i = 0; i < kLaneColumns; ++i) sums[r][i] += weight * columns[i];
-                 });
-               });
+                                 for (int i = 0; i < kLaneColumns; ++i)
+                                   sums[r][i] += weight * columns[i];
+                               });
+                             });
   }
 
   each_row([&](int r) {
@@ -138,13 +148,14 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
   });
 }
 
-template <class Real>
+template <class Real, int kWidth>
 __global__ void __launch_bounds__(kSplitWarps* kWarpSize)
     splitkv_kernel(const __grid_constant__ decode::Parameters parameters,
                    const Dependency dependency) {
   if (!await_previous_kernel(dependency)) return;
   shared_storage<decode::SplitKvStorage<kSplitWarps>>().each_share<Real>(
-      parameters, [&](const auto& tile, Interval keys) { attend(parameters.call, tile, keys); });
+      parameters,
+      [&](const auto& tile, Interval keys) { attend<Real, kWidth>(parameters.call, tile, keys); });
 }
 
 }  // namespace jaxflash::cuda::simt

@@ -1,9 +1,11 @@
 // The forward pass: a block owns a tile of queries, and keeps their running output in the result.
+// With `kIsInvariant` it takes paged calls too.
 #pragma once
 
 #include "core/softmax.h"
 #include "cuda/kernels/common/dependent_launch.cuh"
 #include "cuda/kernels/common/schedule.cuh"
+#include "cuda/kernels/simt/invariant.cuh"
 #include "cuda/kernels/simt/product.cuh"
 #include "cuda/kernels/simt/row.cuh"
 #include "cuda/kernels/simt/tile_iterator.cuh"
@@ -20,9 +22,11 @@ template <class Real>
 struct ForwardStorage {
   typename Tile<Real>::Scores scores;
   typename Tile<Real>::Stages stages;
-  // For each row: output = output * old_factor + this tile's sum * new_factor.
+  // For each row: output = output * old_factor + this tile's sum * new_factor. With
+  // `kIsInvariant` the second multiplies both terms, so that it may as well come in a later tile.
   Real old_factors[Tile<Real>::kRows];
   Real new_factors[Tile<Real>::kRows];
+  KeyPlaces<Real> places;  // with `kIsInvariant`
 };
 
 template <class Real>
@@ -31,12 +35,11 @@ struct OnlineSoftmax {
   Real sum = 0;
 
   // Turns the row's dot products into weights. Returns what earlier weights must be multiplied by.
-  JAXFLASH_DEVICE Real advance(typename Tile<Real>::Scores& scores,
-                               const Row<Real, Side::kQueries>& row, const Visit& visit,
-                               bool has_dropout) {
+  JAXFLASH_DEVICE Real advance(ForwardStorage<Real>& shared, const Row<Real, Side::kQueries>& row,
+                               const Visit& visit, bool has_dropout) {
     using S = Share<Real>;
     const auto score = [&](int start, int e) -> Real& {
-      return scores.at[S::column(start, e)][S::row()];
+      return shared.scores.at[S::column(start, e)][S::row()];
     };
     Real top = maximum;
     S::sweep(visit, [&](int start) {
@@ -48,6 +51,7 @@ struct OnlineSoftmax {
       row.logits(start, x, slopes, mod_scores);
 #pragma unroll
       for (int e = 0; e < kBatch; ++e) {
+        if (kIsInvariant && shared.places.is_absent(S::column(start, e))) x[e] = -Real{INFINITY};
         score(start, e) = x[e];
         top = std::fmax(top, x[e]);
       }
@@ -77,7 +81,7 @@ struct OnlineSoftmax {
 
     const Real rescale = std::exp(maximum - offset);
     maximum = top;
-    sum = sum * rescale + S::sum(tile_sum);
+    sum = std::fma(sum, rescale, S::sum(tile_sum));
     return rescale;
   }
 };
@@ -94,44 +98,77 @@ __global__ void __launch_bounds__(kThreads, 2)
   const ForwardCall& call = parameters.call;
   const Attention& attention = call.attention;
   const Shape& shape = attention.shape;
-  const auto [b, head, first_row, _] =
-      parameters.schedule.locate<Side::kQueries, Tile<Real>::kRows>(blockIdx.x);
+  const Plan& plan = parameters.plan;
+  const Schedule& schedule = parameters.schedule;
+  constexpr int kRows = Tile<Real>::kRows;
+  if (kIsInvariant && blockIdx.x >= schedule.count(plan)) return;
+  const auto item = kIsInvariant ? schedule.locate_queries<kRows>(plan, blockIdx.x)
+                                 : schedule.locate<Side::kQueries, kRows>(blockIdx.x);
+  const int b = item.b, head = item.head;
   const int key_head = shape.key_head_of(head);
-  const int query = first_row + S::row();
-  const RowSpan span = parameters.plan.span<Side::kQueries>(attention.mask, b, query);
-  const TileIterator<Real, Side::kQueries> tiles(attention.mask, parameters.plan, b, first_row);
+  const int query = item.row + S::row();
+  const StoredRows stored =
+      kIsInvariant ? plan.rows_of(attention.mask, b) : StoredRows{b, 0, shape.queries};
+  const RowSpan span = plan.span<Side::kQueries>(attention.mask, b, query);
+  const std::conditional_t<kIsInvariant, InvariantTiles<Real>, TileIterator<Real, Side::kQueries>>
+      tiles(attention.mask, plan, b, item.row);
   const bool has_dropout = attention.dropout.seeds != nullptr;
   const Real sink = per_head<Real>(attention.score.sinks, shape, b, head, -Real{INFINITY});
+  const auto rows_in = [&](const TokenArray& array) {
+    const Interval rows = tiles.rows();
+    return Operand::of(array, stored.batch, head,
+                       {stored.first + rows.begin, stored.first + rows.end});
+  };
+  const auto columns_in = [&](const TokenArray& array, int width, const Visit& visit) {
+    if constexpr (kIsInvariant) {
+      return shared.places.template slab_of<kRun>(array, attention.key_dtype, key_head, width,
+                                                  visit);
+    } else {
+      return Operand::of(array, b, key_head, visit.columns);
+    }
+  };
 
   OnlineSoftmax<Real> softmax;
   for (Visit visit = tiles.first(head), next; !visit.columns.empty(); visit = next) {
-    dot_products(shared.scores, Operand::of(attention.query, b, head, tiles.rows()),
-                 Operand::of(attention.key, b, key_head, visit.columns), shared.stages);
+    if constexpr (kIsInvariant) shared.places.find(attention.mask, plan, b, visit);
+    dot_products(shared.scores, rows_in(attention.query),
+                 columns_in(attention.key, shape.head_size, visit), shared.stages);
     __syncthreads();  // The dot products pass from the threads that made them to their rows'.
 
-    Real old_factor = softmax.advance(shared.scores, {attention, span, b, head, query, visit},
-                                      visit, has_dropout);
+    const bool sits_out = kIsInvariant && !InvariantTiles<Real>::takes_part(span, visit);
+    Real old_factor = softmax.advance(
+        shared, {attention, sits_out ? RowSpan{} : RowSpan{span}, b, head, query, visit}, visit,
+        has_dropout);
     Real new_factor = 1;
     next = tiles.after(head, visit);
     if (next.columns.empty()) {  // The last tile also normalises the output.
       new_factor = finish_row(softmax.maximum, softmax.sum, sink).output_factor;
       if (has_dropout) new_factor *= static_cast<Real>(attention.dropout.keep_factor);
-      old_factor *= new_factor;
+      if constexpr (kIsInvariant) {
+        new_factor *= attention.score.value_descales.of<Real>(b, key_head);
+      } else {
+        old_factor *= new_factor;
+      }
     }
     if (S::sharer() == 0) {
       shared.old_factors[S::row()] = old_factor;
       shared.new_factors[S::row()] = new_factor;
     }
 
-    sum_over_columns(Operand::of(call.output, b, head, tiles.rows()), shared.scores,
-                     Operand::of(attention.value, b, key_head, visit.columns), shared.stages,
+    sum_over_columns(rows_in(call.output), shared.scores,
+                     columns_in(attention.value, shape.value_size, visit), shared.stages,
                      [&](int row, Real old, Real sum) {
-                       return old * shared.old_factors[row] + sum * shared.new_factors[row];
+                       const Real factor = shared.new_factors[row];
+                       if constexpr (kIsInvariant) {  // A hidden tile too would turn -0 into 0.
+                         return (std::fma(old, shared.old_factors[row], sum) + 0) * factor;
+                       } else {
+                         return old * shared.old_factors[row] + sum * factor;
+                       }
                      });
   }
-  if (query >= shape.queries || S::sharer() != 0) return;
+  if (query >= stored.count || S::sharer() != 0) return;
   const FinishedRow<Real> finished = finish_row(softmax.maximum, softmax.sum, sink);
-  const int64_t offset = shape.row_offset(b, head, query);
+  const int64_t offset = shape.row_offset(stored.batch, head, stored.first + query);
   static_cast<Real*>(call.lse)[offset] = finished.lse;
   if (call.max_logits) static_cast<Real*>(call.max_logits)[offset] = softmax.maximum;
   if (call.lse_remainder) static_cast<Real*>(call.lse_remainder)[offset] = finished.lse_remainder;

@@ -98,10 +98,9 @@ JAXFLASH_DEVICE void multiply(Real (&sums)[kHeight][kWidth], Left left, Right ri
 }
 
 // `scores[column][row] = columns[column] . rows[row]`. The caller synchronises before reading them.
-template <class Real, int kRun>
+template <class Real, int kRun, class AnySlab>
 JAXFLASH_DEVICE void dot_products(typename Tile<Real>::Scores& scores, const Slab<Real, kRun>& rows,
-                                  const Slab<Real, kRun>& columns,
-                                  typename Tile<Real>::Stages& stages) {
+                                  const AnySlab& columns, typename Tile<Real>::Stages& stages) {
   using T = Tile<Real>;
   using Columns = IndexMajor<Real, T::kDepthPitch, kColumnThreads>;
   using Rows = TermMajor<Real, T::kRowsPitch, kRowThreads>;
@@ -109,8 +108,8 @@ JAXFLASH_DEVICE void dot_products(typename Tile<Real>::Scores& scores, const Sla
   Real sums[T::kEach][T::kEach] = {};
   // The rows are transposed on the way. A warp takes eight features of four of them: whole sectors,
   // and no bank twice.
-  Feed<Real, 1, T::kRows, kDepth, Along::kFeatures, 8> row_feed(rows.by_feature());
-  Feed<Real, kRun, T::kColumns, kDepth, Along::kFeatures> column_feed(columns);
+  Feed<Slab<Real, 1>, T::kRows, kDepth, Along::kFeatures, 8> row_feed(rows.by_feature());
+  Feed<AnySlab, T::kColumns, kDepth, Along::kFeatures> column_feed(columns);
   pipeline(
       stages, rows.width,
       [&](typename T::Stage& to) {
@@ -190,14 +189,14 @@ struct Patch {
 
 // Sums `tokens` under the weights that `weights_from(first, thread)` gives for the tokens from
 // `first` on, a slice of the features at a time, and hands each to `finish(patch, first_feature)`.
-template <class Real, int kRun, class WeightsFrom, class Finish>
-JAXFLASH_DEVICE void weighted_sums(WeightsFrom weights_from, const Slab<Real, kRun>& tokens,
+template <class Real, class AnySlab, class WeightsFrom, class Finish>
+JAXFLASH_DEVICE void weighted_sums(WeightsFrom weights_from, const AnySlab& tokens,
                                    typename Tile<Real>::Stages& stages, Finish finish) {
   using T = Tile<Real>;
   using Weights = decltype(weights_from(0, 0));
   const auto slice = [&]<class Slice>(Slice patch, int feature) {
     const TileCoord coord;
-    Feed<Real, kRun, kDepth, Slice::kFeatures, Along::kTokens> feed(tokens.from(0, feature));
+    Feed<AnySlab, kDepth, Slice::kFeatures, Along::kTokens> feed(tokens.from(0, feature));
     pipeline(
         stages, tokens.tokens,
         [&](typename T::Stage& to) {
@@ -222,13 +221,13 @@ JAXFLASH_DEVICE void weighted_sums(WeightsFrom weights_from, const Slab<Real, kR
 // `result[row] = combine(row, result[row], sum of weights[column][row] * columns[column])`.
 // The weights must be finite up to the end of the last step. The product's first barrier publishes
 // them, and whatever `combine` reads.
-template <class Real, int kRun, class Combine>
+template <class Real, int kRun, class AnySlab, class Combine>
 JAXFLASH_DEVICE void sum_over_columns(const Slab<Real, kRun>& result,
                                       const typename Tile<Real>::Scores& weights,
-                                      const Slab<Real, kRun>& columns,
-                                      typename Tile<Real>::Stages& stages, Combine combine) {
+                                      const AnySlab& columns, typename Tile<Real>::Stages& stages,
+                                      Combine combine) {
   using Weights = TermMajor<Real, Tile<Real>::kRowsPitch, kRowThreads>;
-  weighted_sums(
+  weighted_sums<Real>(
       [&](int first, int thread) { return Weights{&weights.at[first], thread}; }, columns, stages,
       [&](const auto& patch, int feature) { patch.update(result.from(0, feature), combine); });
 }
@@ -244,7 +243,7 @@ JAXFLASH_DEVICE void sum_over_rows(const Slab<Real, kRun>& result,
   static_assert(T::kColumns % T::kRows == 0);
 #pragma unroll 1
   for (int column = 0; column < result.tokens; column += T::kRows) {
-    weighted_sums(
+    weighted_sums<Real>(
         [&](int first, int thread) { return Weights{&weights.at[column][first], thread}; }, rows,
         stages,
         [&](const auto& patch, int feature) {

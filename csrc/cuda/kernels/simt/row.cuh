@@ -84,7 +84,7 @@ class Row {
         doubts_{span.has_holes, visit.reads_mask},
         is_partial_(visit.is_partial),
         rule_(attention, ScoreConstants<Real>::of(attention.score)),
-        scale_(rule_.template scale<false>(b, head)) {}
+        scale_(rule_.template scale<kIsInvariant>(b, head)) {}
 
   // Turns a batch of dot products into logits, which are -inf where the pair is hidden, and gives
   // their slopes and what a score function was given.

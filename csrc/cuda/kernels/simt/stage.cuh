@@ -9,13 +9,20 @@ namespace jaxflash::cuda::simt {
 // Which way a product moves through an operand from one step to the next.
 enum class Along { kTokens, kFeatures };
 
-// A thread's part in copying a slab, `kTokens` by `kFeatures` at a step. It takes `kRun` features
+// Starts copying the run that lies so far into a slab.
+template <class Real, int kRun>
+JAXFLASH_DEVICE void start_run(Real* target, const Slab<Real, kRun>& slab, int token, int feature) {
+  start_copy<kRun * sizeof(Real)>(shared_address(target), slab.data + token * slab.stride + feature,
+                                  token < slab.tokens && feature < slab.width);
+}
+
+// A thread's part in copying a slab, `kTokens` by `kFeatures` at a step. It takes a run of features
 // at once, and `kAcross` threads share a token.
-template <class Real, int kRun, int kTokens, int kFeatures, Along kAlong,
-          int kAcross = kFeatures / kRun>
+template <class AnySlab, int kTokens, int kFeatures, Along kAlong,
+          int kAcross = kFeatures / AnySlab::kRun>
 class Feed {
  public:
-  JAXFLASH_DEVICE explicit Feed(const Slab<Real, kRun>& slab)
+  JAXFLASH_DEVICE explicit Feed(const AnySlab& slab)
       : thread_(fresh_thread_index()), rest_(slab.from(token(), feature())) {}
 
   // Starts this step's copies, each to `target(token, feature)`, and moves on to the next step.
@@ -25,15 +32,14 @@ class Feed {
     for (int down = 0; down < kTokens; down += kDown) {
 #pragma unroll
       for (int across = 0; across < kFeatures; across += kAcross * kRun) {
-        start_copy<kRun * sizeof(Real)>(shared_address(target(token() + down, feature() + across)),
-                                        rest_.data + down * rest_.stride + across,
-                                        down < rest_.tokens && across < rest_.width);
+        start_run(target(token() + down, feature() + across), rest_, down, across);
       }
     }
     rest_ = kAlong == Along::kTokens ? rest_.from(kTokens, 0) : rest_.from(0, kFeatures);
   }
 
  private:
+  static constexpr int kRun = AnySlab::kRun;
   static constexpr int kDown = kThreads / kAcross;
   static_assert(kTokens % kDown == 0 && kFeatures % (kAcross * kRun) == 0);
 
@@ -41,7 +47,7 @@ class Feed {
   JAXFLASH_DEVICE int feature() const { return thread_ % kAcross * kRun; }
 
   unsigned thread_;
-  Slab<Real, kRun> rest_;
+  AnySlab rest_;
 };
 
 // Runs a product whose sums have `terms` terms. `fill(stage)` starts the copies of the next step.

@@ -58,8 +58,10 @@ struct Tile {
 
 // Consecutive tokens of one head. Whatever lies outside reads as zero and is never written.
 // A token is a whole number of aligned runs of `kRun` features.
-template <class Real, int kRun>
+template <class Real, int kRunValue>
 struct Slab {
+  static constexpr int kRun = kRunValue;
+
   Real* data;
   int64_t stride;
   int tokens;

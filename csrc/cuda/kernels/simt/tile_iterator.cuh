@@ -12,6 +12,7 @@ struct Visit {
   Interval columns;
   bool reads_mask = false;  // whether the mask array hides some of the pairs
   bool is_partial = false;  // whether anything but the rows' intervals may
+  int lead = 0;  // with `kIsInvariant`: how many columns come before the first that a row sees
 
   JAXFLASH_DEVICE int count() const { return columns.end - columns.begin; }
 };
@@ -21,8 +22,10 @@ struct Visit {
 template <class Real, Side kRows>
 class TileIterator {
  public:
-  // Every warp works out the same answer for itself.
-  JAXFLASH_DEVICE TileIterator(const Mask& mask, const Plan& plan, int b, int first_row)
+  // Every warp works out the same answer for itself. With `kIsInvariant`, only the tiles of one
+  // phase: see `ItemTiles::next_phase`.
+  JAXFLASH_DEVICE TileIterator(const Mask& mask, const Plan& plan, int b, int first_row,
+                               int phase = 0)
       : mask_(mask), plan_(plan), b_(b) {
     int end = first_row;
     int low = kMaxAxis;
@@ -30,14 +33,18 @@ class TileIterator {
 #pragma unroll 1
     for (int row = first_row + threadIdx.x % kWarpSize; row < first_row + T::kRows;
          row += kWarpSize) {
-      const Interval columns = plan.span<kRows>(mask, b, row).columns;
+      const RowSpan span = plan.span<kRows>(mask, b, row);
+      const Interval columns = span.columns;
       if (columns.empty()) continue;
       end = row + 1;
+      if (kIsInvariant && span.origin % T::kColumns != phase) continue;
       low = smaller(low, columns.begin);
       high = larger(high, columns.end);
     }
     rows_ = {first_row, __reduce_max_sync(kAllLanes, end)};
     columns_ = {__reduce_min_sync(kAllLanes, low), __reduce_max_sync(kAllLanes, high)};
+    if (kIsInvariant && !columns_.empty()) lead_ = (columns_.begin - phase) % T::kColumns;
+    columns_.begin -= lead_;
   }
 
   // Up to the last that sees something. Neither these nor any visit's columns include padding.
@@ -66,7 +73,8 @@ class TileIterator {
       int flags = 0;
       if (add_mask_flags<true>(mask_, plan_, {b_, head}, queries, keys, mask_.queries.segments,
                                flags)) {
-        return {columns, (flags & Step::kReadMask) != 0, (flags & Step::kPartial) != 0};
+        return {columns, (flags & Step::kReadMask) != 0, (flags & Step::kPartial) != 0,
+                kIsInvariant && begin == columns_.begin ? lead_ : 0};
       }
     }
     return {};
@@ -77,6 +85,7 @@ class TileIterator {
   int b_;
   Interval rows_;
   Interval columns_;
+  int lead_ = 0;
 };
 
 }  // namespace jaxflash::cuda::simt

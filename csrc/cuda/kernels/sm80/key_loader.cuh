@@ -17,14 +17,9 @@ class KeyLoader {
   JAXFLASH_DEVICE void from_cache(Tile& tile, const TokenArray& array, DType dtype,
                                   const Mask& mask, const Plan& plan, const Step& step) const {
     if (step.flags & Step::kStop) return;
-    const int b = step.coord.b;
-    const Pages& pages = plan.pages;
     tile.template start_gathering<kThreads, Element>(array, dtype, head_, [&](int row) -> int64_t {
       const int key = step.coord.column + row;
-      if (key >= length_) return -1;
-      if (!pages.tables) return plan.first_key(mask, b) + key;
-      const int page = pages.page_of(b, key);
-      return page < 0 ? -1 : pages.token_of(page, key);
+      return key < length_ ? plan.token_of(mask, step.coord.b, key) : -1;
     });
   }
 
