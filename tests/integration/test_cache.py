@@ -61,6 +61,24 @@ def in_memory(kind, device, array):
     return jax.device_put(array, make_single_device_sharding(device, memory_kind=kind))
 
 
+@on_each_device
+@each_scatter
+def test_a_latent_cache_is_updated_in_place(where, dtype):
+    before, rows = caches(dtype, 1024)[0], tokens(F32, len(SLOTS))[0]
+    descale = np.array([0.5, 1, 2, 0.25], F32) if dtype == FP8 else None
+
+    def update(cache):
+        pair = jaxflash.reshape_and_cache(rows, None, cache, None, SLOTS, descale=descale)
+        return jaxflash.copy_blocks(*pair, SOURCE, DESTINATION)
+
+    compiled = jax.jit(update, donate_argnums=0).lower(before).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < before.nbytes // 4
+    after, values = compiled(before.copy())
+    stored = written(rows if descale is None else rows / descale[:, None], before, SLOTS)
+    assert values is None
+    assert_same(after, moved(stored, stored))
+
+
 @pytest.mark.covering
 @on_each_device
 @each_dtype

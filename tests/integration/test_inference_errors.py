@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import make_single_device_sharding
 
 import jaxflash
-from tests.support.cases import BF16, F32, FP8
+from tests.support.cases import BF16, DROPOUT_KEY, F32, FP8
 
 
 def zeros(*shape, dtype=F32):
@@ -27,6 +27,7 @@ def tokens(dtype):
 
 
 CACHES, FP8_CACHES = caches(6, 4, 2, 8), caches(6, 4, 2, 8, dtype=FP8)
+LATENT = dict(value_cache=None, value_size=4)
 PAIRS = dict(source=ids(3), destination=ids(3))
 GOOD = {
     "paged_attention": dict(
@@ -59,6 +60,13 @@ BAD_VALUES = {
         (dict(sinks=zeros(2)), "sinks must have shape"),
         (dict(alibi_slopes=zeros(2, 4)), "alibi_slopes must have shape"),
         (dict(local_window_size=(-1, 0)), "-1 is None here"),
+        (dict(local_window_size=(ids(3) - 1, 0)), "-1 is None here"),
+        (dict(local_window_size=(ids(2), 0)), r"a side of .* \[B\] = \(3,\), got \(2,\)"),
+        (dict(local_window_size=ids(3)), r"pass a pair such as \(left, None\)"),
+        (dict(LATENT, value_size=9), "between 1 and key_cache's head size 8, got 9"),
+        (dict(LATENT, value_size=0), "between 1 and"),
+        (dict(FP8_CACHES | LATENT, descale=zeros(3)), r"descale must broadcast to \[K\] = \(2,\)"),
+        (dict(batch_invariant=True, implementation="xla"), "Pass implementation=None"),
         (dict(FP8_CACHES, descale=(1, 1, 1)), r"descale must be a tuple \(k, v\), got 3"),
         (dict(FP8_CACHES, descale=(1, zeros(4))), r"descale\[1\] must broadcast to \[K\] = \(2,\)"),
     ],
@@ -79,6 +87,11 @@ BAD_VALUES = {
         (dict(heads=0), "heads must divide"),
     ],
     "dot_product_attention": [
+        (dict(batch_invariant=True, implementation="xla"), "Pass implementation=None"),
+        (
+            dict(batch_invariant=True, dropout_rate=0.1, dropout_key=DROPOUT_KEY),
+            "with dropout_rate",
+        ),
         (dict(descale=(1, 1)), r"descale must be a tuple \(q, k, v\), got 2"),
         (dict(descale=(zeros(3, 4), 1, 1)), r"\[B,K\] = \(3, 2\), got \(3, 4\).*heads=K"),
     ],
@@ -93,11 +106,19 @@ BAD_TYPES = {
         (dict(block_tables=zeros(3, 2)), "block_tables must have an integer dtype"),
         (dict(descale=(1, 1)), "descale is for float8_e4m3fn arrays, got float32"),
         (dict(FP8_CACHES, descale=0.5), r"descale must be a tuple \(k, v\), got float"),
+        (dict(value_cache=None), "a latent cache.*Pass value_size"),
+        (dict(value_size=4), "Leave it out, or pass None as value_cache"),
+        (dict(LATENT, value_size=4.0), "value_size must be an integer"),
+        (dict(LATENT, descale=0.5), "descale is for float8_e4m3fn arrays"),
+        (dict(FP8_CACHES | LATENT, descale=(1, 1)), "one factor.*Pass descale=factor"),
     ],
     "reshape_and_cache": [
         (dict(key=zeros(5, 2, 8, dtype=BF16)), "key must have key_cache's dtype float32"),
         (dict(slot_mapping=zeros(5)), "slot_mapping must have an integer dtype"),
         (dict(descale=(1, 1)), "descale is for float8_e4m3fn"),
+        (dict(value=None), "value is None, so value and value_cache must both be"),
+        (dict(value_cache=None), "value_cache is None, so value and value_cache must both be"),
+        (dict(FP8_CACHES, value=None, value_cache=None, descale=(1, 1)), "Pass descale=factor"),
         (
             dict(FP8_CACHES, value=zeros(5, 2, 8, dtype=FP8), descale=(1, 1)),
             "value is already quantized to float8_e4m3fn.*Leave descale out",
@@ -136,6 +157,16 @@ def test_a_cache_in_host_memory(name, device):
     on_host = jax.device_put(CACHES, make_single_device_sharding(device, memory_kind="pinned_host"))
     with pytest.raises(ValueError, match=r"key_cache must be in device memory.*swap_blocks"):
         getattr(jaxflash, name)(**GOOD[name] | on_host)
+
+
+def test_ring_attention_is_not_invariant():
+    with pytest.raises(TypeError, match=r"takes no batch_invariant.*Use dot_product_attention"):
+        jaxflash.ring_attention(**tokens(F32), axis_name="ring", batch_invariant=True)
+
+
+def test_layers_return_no_largest_logits():
+    with pytest.raises(TypeError, match=r"no argument return_max_logits.*call dot_product_att"):
+        jaxflash.flax_attention(**tokens(F32), return_max_logits=True)
 
 
 def test_ring_attention_takes_no_fp8():

@@ -304,8 +304,8 @@ def test_workspace_for_split_keys(no_gpus, queries, keys, extra):
 
 
 def test_paged_head_size_beyond_the_gpu_kernels(no_gpus):
-    with pytest.raises(ValueError, match=r"value_cache has head size 264.* 1 to 256"):
-        lowered_text(attention(), problem(value_size=264))
+    with pytest.raises(ValueError, match=r"value_cache has head size 520.* 1 to 512"):
+        lowered_text(attention(), problem(value_size=520))
 
 
 def test_platforms_without_kernels_gather_a_block_at_a_time():

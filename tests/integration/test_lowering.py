@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct as Type
 
 import jaxflash
 from jaxflash._native import calls, gpus, loader
-from tests.support.cases import BF16, F32, F64, TOKENS, check, normal, tokens
+from tests.support.cases import BF16, F32, F64, FP8, TOKENS, check, normal, tokens
 from tests.support.programs import lowered_text, native_calls
 
 
@@ -287,9 +287,53 @@ def test_forced_implementation_on_the_wrong_platform(implementation, platform):
 
 
 def test_head_size_beyond_the_gpu_kernels():
-    with pytest.raises(ValueError, match=r'head size 264.* 1 to 256.*implementation="xla"'):
-        training_text(types(size=264))
-    assert len(native_calls(training_text(types(size=264), platform="cpu"))) == 2
+    with pytest.raises(ValueError, match=r'head size 584.* 1 to 576.*implementation="xla"'):
+        training_text(types(size=584))
+    with pytest.raises(ValueError, match=r"value has head size 520.* 1 to 512"):
+        training_text(types(size=520))
+    assert len(native_calls(training_text(types(size=584), platform="cpu"))) == 2
+
+
+@pytest.mark.parametrize("implementation", ["sm90", "sm80"])
+@pytest.mark.parametrize("sizes", [(264, 64), (64, 264), (576, 512)], ids=str)
+def test_large_heads_have_no_accumulator_and_blocks_of_64_keys(implementation, sizes):
+    arrays = types(queries=4096, heads=16, key_heads=2, size=sizes[0])
+    arrays["value"] = Type((2, 4096, 2, sizes[1]), BF16)
+    _, backward = native_calls(training_text(arrays, implementation=implementation))
+    assert "query_accumulator" not in backward.results
+    assert backward.results["key_gradient"] == f"2x4096x4x{sizes[0]}xbf16"
+
+
+@pytest.mark.parametrize(
+    ("size", "is_invariant", "is_fused"),
+    [(256, False, True), (264, False, False), (64, True, False)],
+)
+def test_which_tangents_are_fused(size, is_invariant, is_fused):
+    def attention(arrays):
+        return jaxflash.dot_product_attention(**arrays, batch_invariant=is_invariant)
+
+    text = lowered_text(lambda x: jax.jvp(attention, (x,), (x,)), types(size=size))
+    assert (loader.TANGENT_TARGET in text) == is_fused
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_both_passes_are_told_of_invariance_only_if_it_is_wanted(is_invariant):
+    found = native_calls(training_text(types(), batch_invariant=is_invariant))
+    told = [call.attributes.get("batch_invariant") for call in found]
+    assert told == ["true" if is_invariant else None] * 2
+
+
+def test_invariance_widens_fp8():
+    def attention(arrays):
+        return jaxflash.dot_product_attention(**arrays, batch_invariant=True)
+
+    (call,) = native_calls(lowered_text(attention, types(dtype=FP8)))
+    assert call.operands["query"].endswith("bf16")
+
+
+def test_invariance_never_falls_back_to_plain_jax():
+    with pytest.raises(ValueError, match="batch_invariant=True needs jaxflash's own kernels"):
+        training_text(types(), platform="tpu", batch_invariant=True)
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,13 @@ def test_draft_tree():
     assert_shows(patterns.draft_tree(parents[0], 17), with_context)
 
 
+@pytest.mark.parametrize("count", [32, 33, 70])
+def test_a_chain_of_drafts_is_causal_in_any_number_of_words(count):
+    chain = patterns.draft_tree(np.arange(count) - 1, 3)
+    shown = visible(1, 1, count + 3, count + 3, mask_mod=chain)
+    np.testing.assert_array_equal(shown[0, 0], np.tri(count + 3, dtype=bool))
+
+
 def test_and_and_or():
     either = patterns.or_masks(
         lambda b, h, i, j: j == 1, lambda b, h, i, j: i == 3, lambda *_: False

@@ -60,7 +60,7 @@ def test_they_complete_the_results_and_change_no_bit(backend, dtype, queries, ke
     operands["bias"] = np.full((1, 1, 1, 1), -1e9, F32)
     options = Options(backend, scale=1.0)
     found = primitives.forward_with_remainders(operands, options)
-    for name, plain in zip(("output", "lse"), primitives.forward(operands, options), strict=True):
+    for name, plain in primitives.forward(operands, options).items():
         np.testing.assert_array_equal(found[name], plain)
 
     np.testing.assert_array_equal(found["lse"], np.float32(-1e9))

@@ -32,7 +32,8 @@ def emulator(request):
 
 def test_the_operand_tables_have_the_same_axes():
     native = loader._cpu().buffer_axes()
-    native["sequence_slopes"] = native["alibi_slopes"]
+    for name in ("alibi_slopes", "sinks", "windows"):
+        native[f"sequence_{name.removeprefix('alibi_')}"] = native[name]
     # Python's holds offsets, of which the call gets all but the last.
     assert (native.pop("key_starts"), operands.LAYOUTS["key_starts"].axes) == ("B", "E")
     # Python gives the sum of this, and the shape of the other is named rather than spelt.
@@ -42,6 +43,7 @@ def test_the_operand_tables_have_the_same_axes():
     assert only_native == {"workspace", "query_accumulator"}
     assert operands.LAYOUTS.keys() - native.keys() == {
         "key_starts",
+        "value_columns",
         "query_indices",
         "head_indices",
         # Programs read these as captures,
@@ -175,6 +177,7 @@ REPEATS = {"deterministic_backward": True}
         ((136, 128), ALL_THREE, {"softcap": 3.0}, "sm80"),
         *((sizes, ALL_THREE, {}, "sm90 sm80") for sizes in [(200, 64), (64, 136), (256, 256)]),
         ((64, 136), ALL_THREE, {"softcap": 3.0}, "sm80"),
+        *((sizes, ALL_THREE, {}, "") for sizes in [(264, 64), (64, 264)]),
         ((64, 64), ALL_THREE, REPEATS, ""),
         ((64, 64), (0,), {}, ""),
         ((64, 64), (1, 2), {}, ""),

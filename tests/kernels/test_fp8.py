@@ -27,6 +27,7 @@ from tests.support.cases import (
     run,
     runs,
     tokens,
+    without_flags,
 )
 from tests.support.options import INTERVALS, options_for
 
@@ -47,6 +48,7 @@ def expect(backend, query, key, value, *, dropout_key=None, **options):
     if dropout_key is not None:
         shape = (len(query), query.shape[2], query.shape[1], key.shape[1])
         options["dropout_keeps"] = dropout_keeps(dropout_key, options["dropout_rate"], shape)
+    options = without_flags(options)
     weight_dtype = FP8 if backend == "sm90" else None
     return reference.attention(query, key, value, weight_dtype=weight_dtype, **options)
 
@@ -71,8 +73,25 @@ def test_each_width(backend, size, is_causal):
     check(backend, *inputs, is_causal=is_causal, query_offset=162)
 
 
+def test_max_logits(backend):
+    inputs = quantized(queries=140, keys=200, key_heads=1)
+    assert "max_logits" in check(
+        backend, *inputs, is_causal=True, query_offset=-9, return_max_logits=True
+    )
+
+
+@pytest.mark.backends("cpu", "sm90")
+def test_batch_invariance_widens_the_tokens(backend):
+    *stored, _ = quantized(batch=1, queries=140, heads=4, key_heads=2, size=128)
+    options = dict(wrt=(), cotangent=0, is_causal=True, scale=1e-4, batch_invariant=True)
+    narrow, wide = (run(backend, *(x.astype(t) for x in stored), **options) for t in (FP8, BF16))
+    np.testing.assert_array_equal(narrow["output"], wide["output"])
+
+
 @pytest.mark.backends("cpu", "sm90", "sm80")
-@pytest.mark.parametrize("sizes", [(8, 8), (20, 33), (96, 96), (192, 128), (64, 256)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(8, 8), (20, 33), (96, 96), (192, 128), (64, 256), (576, 512)], ids=str
+)
 def test_other_widths(backend, sizes):
     inputs = quantized(batch=1, queries=140, keys=200, size=sizes[0], value_size=sizes[1])
     check(backend, *inputs, is_causal=True)

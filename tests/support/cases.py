@@ -100,15 +100,16 @@ def _jit(function, structure, wrt, compiler_options, *static):
         arguments = jax.tree.unflatten(structure, leaves)
 
         def call(wanted):
-            output, lse = function(**arguments | wanted, return_residual=True)
-            return (output, None if lse_cotangent is None else lse), lse
+            output, lse, *more = function(**arguments | wanted, return_residual=True)
+            rows = dict(zip(("lse", "max_logits"), (lse, *more), strict=False))
+            return (output, None if lse_cotangent is None else lse), rows
 
         wanted = {name: arguments[name] for name in wrt}
         if not wanted:
-            (output, _), lse = call({})
-            return {"output": output, "lse": lse}
-        (output, _), pullback, lse = jax.vjp(call, wanted, has_aux=True)
-        return {"output": output, "lse": lse, **pullback((cotangent, lse_cotangent))[0]}
+            (output, _), rows = call({})
+            return {"output": output, **rows}
+        (output, _), pullback, rows = jax.vjp(call, wanted, has_aux=True)
+        return {"output": output, **rows, **pullback((cotangent, lse_cotangent))[0]}
 
     return results
 
@@ -139,7 +140,7 @@ def prepare(function, arguments, wrt, cotangent, lse_cotangent):
 
 
 def run(backend, query, key, value, *, wrt=TOKENS, cotangent=None, lse_cotangent=None, **options):
-    """The "output", the "lse", and the gradient of each argument that `wrt` names."""
+    """The "output", the "lse", any "max_logits", and the gradients that `wrt` names."""
     function = functools.partial(jaxflash.dot_product_attention, implementation=backend)
     cotangent = cotangents(query, value)[0] if cotangent is None else cotangent
     arguments = dict(query=query, key=key, value=value, **options)
@@ -148,8 +149,15 @@ def run(backend, query, key, value, *, wrt=TOKENS, cotangent=None, lse_cotangent
     return prepare(function, arguments, wrt, cotangent, lse_cotangent)()
 
 
-def expect(query, key, value, *, dropout_key=None, deterministic_backward=False, **options):
+def without_flags(options):
+    """Those that change no value."""
+    flags = ("deterministic_backward", "batch_invariant", "return_max_logits")
+    return {name: value for name, value in options.items() if name not in flags}
+
+
+def expect(query, key, value, *, dropout_key=None, **options):
     """What the reference gives for the arguments of `run`."""
+    options = without_flags(options)
     if options.get("cotangent") is None:
         options["cotangent"] = cotangents(query, value)[0]
     if options.get("dropout_rate"):

@@ -40,7 +40,7 @@ def attention(
     wide_softmax=False,
     **rules,
 ):
-    """Returns `Expected` "output" and "lse", and given a cotangent each argument's gradient.
+    """Returns `Expected` "output", "lse" and "max_logits", and given a cotangent each gradient.
 
     The arguments are those of `dot_product_attention`, with a batch axis, except that dropout's
     pattern comes as booleans `[B,N,T,S]` and that `query_offset` may also be `[B,T]`. With a
@@ -74,7 +74,7 @@ def attention(
         return np.broadcast_to(array, (batch, heads))[:, :, None, None]
 
     dtypes = dict.fromkeys(("output", "query", "key", "value"), dtype)
-    dtypes.update(lse=real, scale=np.dtype(getattr(scale, "dtype", real)))
+    dtypes.update(lse=real, max_logits=real, scale=np.dtype(getattr(scale, "dtype", real)))
     shapes = {"scale": np.shape(scale)}
     for name, array in dict(bias=bias, sinks=sinks, alibi_slopes=alibi_slopes).items():
         if array is not None:
@@ -170,7 +170,7 @@ def _gather(problem, terms):
             array = array.reshape(batch, problem.key_heads, group, *rest).sum(axis=2)
         if name in ("output", "query", "key", "value"):
             results[name] = array.transpose(0, 2, 1, 3)
-        elif name == "lse":
+        elif name in ("lse", "max_logits"):
             results[name] = array[..., 0].transpose(0, 2, 1)
         elif name in problem.shapes:
             summed = array if name in ("bias", "scale") else array.sum(axis=(2, 3))
@@ -211,7 +211,8 @@ def _evaluate(problem, dtype, real):
     # So the score is lost, as in `jax.nn`, and the softmax of such logits has no error to excuse.
     a.is_vast = np.abs(a.logits) > 2 / np.finfo(a.logit_type).eps
     a.logits = np.where(a.is_vast, _round(a.logits, a.logit_type), a.logits)
-    top = np.maximum(a.logits.max(axis=-1, keepdims=True, initial=-np.inf), a.sinks)
+    max_logits = a.logits.max(axis=-1, keepdims=True, initial=-np.inf)
+    top = np.maximum(max_logits, a.sinks)
     top = np.where(top == -np.inf, 0, top)
     weights, sink_weight = np.exp(a.logits - top), np.exp(a.sinks - top)
     sink_weight = np.where(a.sinks == np.inf, 1, sink_weight)
@@ -223,7 +224,7 @@ def _evaluate(problem, dtype, real):
     a.p, a.sink_p = _round(weights / total, softmax_type), sink_weight / total
     a.kept = _round(a.p * a.dropout, dtype)
     a.output = a.kept @ a.v
-    a.terms = {"output": a.output, "lse": a.lse}
+    a.terms = {"output": a.output, "lse": a.lse, "max_logits": max_logits}
 
     if a.do is not None:
         dp = _round(a.do @ a.v.mT * a.dropout, dtype)
@@ -258,13 +259,15 @@ def _rounding_variances(problem, a, dtype, real):
     # Relative to each probability. A logit is rounded as it is built, and again around `exp`.
     logit = a.q.shape[-1] * (a.scale * a.cap_slope) ** 2 * (q2 @ k2.mT)
     logit = logit + 4 * (1 + a.scores**2 + a.logits**2 + lse2)
+    is_top = np.isfinite(a.logits) & (a.logits == a.terms["max_logits"])
+    of_top = np.where(is_top, wide * logit, 0).max(axis=-1, keepdims=True, initial=0)
     logit = np.where(a.is_vast, 4 * (1 + np.log(a.p) ** 2), logit)
     logit = np.where(a.p > 0, wide * logit, 0)
     lse = (a.p**2 * logit).sum(axis=-1, keepdims=True) + wide * keys
     relative = narrow + logit + lse
     kept = a.kept**2 * relative
     output = kept @ v2 + lse * a.output**2
-    terms = {"output": output, "lse": lse + 4 * wide * lse2}
+    terms = {"output": output, "lse": lse + 4 * wide * lse2, "max_logits": of_top}
 
     if a.do is not None:
         do2, value_size = a.do**2, a.v.shape[-1]

@@ -20,6 +20,7 @@ RIGHT_ARGUMENTS = {
     jaxflash.paged_attention: (*(TOKENS,) * 3, np.array([[0]]), np.array([4])),
     jaxflash.ring_attention: (TOKENS,) * 3,
 }
+SELECTORS = {"return_residual": bool, "return_max_logits": bool}
 each_function = pytest.mark.parametrize("function", RIGHT_ARGUMENTS, ids=lambda f: f.__name__)
 
 
@@ -49,11 +50,11 @@ def test_overloads_have_every_option(function):
     overloads = typing.get_overloads(function)
     assert overloads
     for overload in overloads:
-        assert keywords_of(overload) | {"return_residual": bool} == keywords_of(function)
+        assert keywords_of(overload) | SELECTORS == keywords_of(function)
 
 
 def test_flax_attention_has_every_option_that_flax_does_not_replace():
-    replaced = {"dropout_rate", "dropout_key", "return_residual"}
+    replaced = {"dropout_rate", "dropout_key", *SELECTORS}
     options = keywords_of(jaxflash.dot_product_attention)
     expected = {name: kind for name, kind in options.items() if name not in replaced}
     assert expected.items() <= keywords_of(jaxflash.flax_attention).items()
