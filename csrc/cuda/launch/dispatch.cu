@@ -171,7 +171,7 @@ bool splits_on_hopper(const Attention& attention, const Pages& pages, const Devi
 decode::SplitKvKernel splitkv_for(const Attention& attention, const Pages& pages,
                                   const Device& device) {
 #ifdef JAXFLASH_HAS_SM90
-  if (splits_on_hopper(attention, pages, device)) return sm90::large_splitkv(attention);
+  if (splits_on_hopper(attention, pages, device)) return sm90::large_splitkv();
 #endif
   return decode::portable_kernel(attention, device);
 }

@@ -42,6 +42,12 @@ Status list_ragged_tiles(const Attention& attention, const Plan& plan, int tile_
 
 }  // namespace
 
+int cached_heads(const Shape& shape) {
+  const int64_t head_bytes =
+      int64_t{larger(shape.queries, shape.keys)} * 2 * (shape.head_size + shape.value_size);
+  return static_cast<int>(larger<int64_t>(kCachedBytes / head_bytes, 1));
+}
+
 Status make_schedule(const Attention& attention, int rows, int tile_rows, int heads,
                      const Device& device, int* counter, Schedule& schedule) {
   const Shape& shape = attention.shape;
@@ -52,9 +58,7 @@ Status make_schedule(const Attention& attention, int rows, int tile_rows, int he
   }
   int64_t wanted = is_uneven(attention.mask) ? ceil_div(2 * device.multiprocessors, tiles) : 1;
   if (attention.mask.mod) {  // Its items may jump about, so whole heads must stay in L2.
-    const int64_t head_bytes =
-        int64_t{larger(shape.queries, shape.keys)} * 2 * (shape.head_size + shape.value_size);
-    wanted = clamped<int64_t>(kCachedBytes / head_bytes, 1, wanted);
+    wanted = smaller<int64_t>(cached_heads(shape), wanted);
   }
   const int64_t sharing = heads / shape.key_heads;
   const int64_t section_heads = smaller(round_up(wanted, sharing), all_heads);

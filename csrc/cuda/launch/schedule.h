@@ -8,6 +8,9 @@
 
 namespace jaxflash::cuda {
 
+// How many heads' tokens of one side stay in L2 together: at least one.
+int cached_heads(const Shape& shape);
+
 // For `heads` heads of `rows` rows each.
 Status make_schedule(const Attention& attention, int rows, int tile_rows, int heads,
                      const Device& device, int* counter, Schedule& schedule);

@@ -14,18 +14,11 @@ struct BackwardProducers {
   static constexpr Side kSide = Kernel::kSide;
   static constexpr bool kRowGradient = Kernel::kRowGradient;
 
-  template <Side kWhich>
-  JAXFLASH_DEVICE static TileSource source_of(const Attention& attention, const TileCoord& coord) {
-    return {SequenceOrigin::of(attention.mask.tokens<kWhich>(), coord.b),
-            kWhich == Side::kKeys ? attention.shape.key_head_of(coord.head) : coord.head,
-            kWhich == kSide ? coord.row : coord.column};
-  }
-
   JAXFLASH_DEVICE static void schedule(const BackwardParameters& parameters, Shared& shared) {
     const Attention& attention = parameters.call.attention;
     shared.steps.run(
         attention.mask, parameters.plan, parameters.schedule, [&](const TileCoord& coord) {
-          const TileSource rows = source_of<kSide>(attention, coord);
+          const TileSource rows = backward_source<kSide, kSide>(attention, coord);
           if (elected()) {  // The rows' buffers come free only when they are needed again.
             Kernel::RowTile::prefetch_to_l2(parameters.rows, rows);
             if constexpr (kRowGradient)
@@ -41,7 +34,7 @@ struct BackwardProducers {
       const TileCoord& coord = next.coord;
       const unsigned stage = step % Kernel::kStages;
       Steps::prefetch_arrays(attention, next);
-      const TileSource columns = source_of<opposite(kSide)>(attention, coord);
+      const TileSource columns = backward_source<kSide, opposite(kSide)>(attention, coord);
       typename Table::Source statistics;
       if constexpr (Kernel::kOwnsKeys) {
         statistics.load(parameters.call, parameters.delta, coord, coord.column + lane_index(),
@@ -70,7 +63,7 @@ struct BackwardProducers {
         Kernel::ColumnValueTile::prefetch_to_l2(parameters.column_values, later);
       }
       if (!(next.flags & Step::kFirst)) return;
-      const TileSource rows = source_of<kSide>(attention, coord);
+      const TileSource rows = backward_source<kSide, kSide>(attention, coord);
       shared.row_pipeline.producer_acquire(item);
       shared.row_pipeline.producer_commit(item, Kernel::RowTile::kBytes, [&](uint64_t* barrier) {
         shared.rows[item % Kernel::kRowStages].load(parameters.rows, rows, barrier);

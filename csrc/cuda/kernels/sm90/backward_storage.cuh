@@ -24,6 +24,14 @@ struct BackwardParameters {
   DqOrder dq_order;
 };
 
+// The tokens of `kWhich` in a step of a block that owns `kSide`.
+template <Side kSide, Side kWhich>
+JAXFLASH_DEVICE TileSource backward_source(const Attention& attention, const TileCoord& coord) {
+  return {SequenceOrigin::of(attention.mask.tokens<kWhich>(), coord.b),
+          kWhich == Side::kKeys ? attention.shape.key_head_of(coord.head) : coord.head,
+          kWhich == kSide ? coord.row : coord.column};
+}
+
 template <class Config>
 struct Backward {
   using Element = typename Config::Element;

@@ -54,6 +54,14 @@ class KeyReader {
     if (pages_.tables) load_boxes(tile, map, pipeline.barrier(use), column);
   }
 
+  // For a whole tile.
+  template <class Tile>
+  JAXFLASH_DEVICE void prefetch(const TensorMap& map) const {
+    if (gathers()) return;
+    if (pages_.tables ? box_row() < kColumns : lane_index() == 0) Tile::prefetch_to_l2(map, source_);
+    __syncwarp();
+  }
+
  private:
   // Other calls with such pages go to the portable kernels, which round differently.
   JAXFLASH_DEVICE bool gathers() const {
@@ -70,7 +78,7 @@ class KeyReader {
           array.at<uint16_t>(0, page < 0 ? 0 : pages_.token_of(page, key), source_.head);
 #pragma unroll 4
       for (int column = 0; column < Tile::kPanels * Tile::kPanelWidth; column += 8) {
-        start_copy<16>(shared_address(&tile) + Tile::offset_of(row, column),
+        start_copy<16>(tile.address(row, column),
                        source + first_column + column,
                        page >= 0 && first_column + column < array.width);
       }

@@ -27,7 +27,12 @@ struct WarpRoles {
                                   Assist assist, Consume consume) {
     fence_proxy();
     __syncthreads();  // The barriers are initialised.
-    if (!await_previous_kernel(dependency)) return;
+    if (await_previous_kernel(dependency)) take(schedule, load, assist, consume);
+  }
+
+  // The same for a block that has done those steps itself.
+  template <class Schedule, class Load, class Assist, class Consume>
+  JAXFLASH_DEVICE static void take(Schedule schedule, Load load, Assist assist, Consume consume) {
     const int warp = warp_index();
     if (warp < kGroupWarps) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));

@@ -41,19 +41,23 @@ JAXFLASH_DEVICE void prefetch_queries(const Parameters& parameters, Shared& shar
 }
 
 // For a block's item number `item`, which begins with `first`.
+template <class Steps, class Parameters, class Tile>
+JAXFLASH_DEVICE void load_group_queries(const Parameters& parameters, const Step& first, int group,
+                                        Tile& tile, Pipeline<1>& pipeline, unsigned item) {
+  each_query_box<Steps>(parameters, first, group, [&](const TileSource& source, int row) {
+    if (row == 0) pipeline.producer_acquire(item);
+    if (elected()) tile.load(parameters.query, source, pipeline.barrier(item), row);
+  });
+  pipeline.producer_commit(item, sizeof(tile), [](uint64_t*) {});
+}
+
 template <class Parameters, class Shared>
 JAXFLASH_DEVICE void load_queries(const Parameters& parameters, Shared& shared, const Step& first,
                                   unsigned item) {
 #pragma unroll 1
   for (unsigned group = 0; group < std::extent_v<decltype(shared.queries)>; ++group) {
-    auto& tile = shared.queries[group];
-    auto& pipeline = shared.query_pipelines[group];
-    each_query_box<decltype(shared.steps)>(
-        parameters, first, group, [&](const TileSource& source, int row) {
-          if (row == 0) pipeline.producer_acquire(item);
-          if (elected()) tile.load(parameters.query, source, pipeline.barrier(item), row);
-        });
-    pipeline.producer_commit(item, sizeof(tile), [](uint64_t*) {});
+    load_group_queries<decltype(shared.steps)>(parameters, first, group, shared.queries[group],
+                                               shared.query_pipelines[group], item);
   }
 }
 

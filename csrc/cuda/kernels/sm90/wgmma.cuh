@@ -49,6 +49,33 @@ JAXFLASH_DEVICE void start_dot_products(Fragment<kColumns>& result,
   wgmma_commit();
 }
 
+// Starts `result = left @ right^T`, or `+=`. Earlier products into `result` may still be running.
+template <class Element, int kColumns, int kWidth>
+JAXFLASH_DEVICE void continue_dot_products(Fragment<kColumns>& result, bool accumulate,
+                                           const SharedTile<kGroupRows, kWidth>& left,
+                                           const SharedTile<kColumns, kWidth>& right) {
+  if (accumulate) {
+    start_dot_products<Element>(result, left, 0, right, [](auto&) {});
+  } else {
+    start_dot_products<Element>(result, left, 0, right);
+  }
+}
+
+// Starts `result += left @ right`, or `left^T @ right` if the sum is along the rows of `left`.
+template <class Element, Along kLeftAlong, int kWidth>
+JAXFLASH_DEVICE void start_adding_products(Fragment<kWidth>& result,
+                                           const SharedTile<kGroupRows, kGroupRows>& left,
+                                           const SharedTile<kGroupRows, kWidth>& right) {
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < kGroupRows; i += kProductDepth) {
+    Wgmma<Element, kWidth, kAlongRows, kLeftAlong>::from_shared(
+        result.registers, true, kLeftAlong == kAlongRows ? left.along_rows(0, i) : left.along_width(0, i),
+        right.along_rows(0, i));
+  }
+  wgmma_commit();
+}
+
 // Starts `result = weights @ right[:kColumns]`, or `+=`. A wider result reads on into the panel
 // after `right`, or into the 16 rows at `next`.
 template <class Element, int kColumns, int kWidth, int kRows, int kTileWidth, int kPanelWidth,

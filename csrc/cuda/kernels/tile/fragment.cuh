@@ -114,33 +114,39 @@ JAXFLASH_DEVICE void quad_transpose(uint32_t (&words)[4]) {
   }
 }
 
-// Writes a warp's rows, times a factor each, straight from registers in 16-byte pieces. Rows and
-// columns past the sequence's are dropped; the array's width is a multiple of 8.
+// Writes one of each quad's rows times `factor`, straight from registers in 16-byte pieces. Columns
+// from `width`, a multiple of 8, are dropped.
+template <class Element, int kColumns>
+JAXFLASH_DEVICE void store_row(const Fragment<kColumns>& fragment, int half, float factor,
+                               Element* row, int width) {
+  static_assert(kColumns % 32 == 0);
+  Element* const target = row + 4 * lane_column();
+  width -= 4 * lane_column();
+#pragma unroll
+  for (int offset = 0; offset < kColumns; offset += 32) {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int slot = offset / 4 + 2 * i;
+      words[i] = pack<Element>(fragment(half, slot) * factor, fragment(half, slot + 1) * factor);
+    }
+    quad_transpose(words);
+    if (offset < width) {
+      *reinterpret_cast<uint4*>(target + offset) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+}
+
+// The same for all of a warp's rows, but for those past the sequence's.
 template <class Element, int kColumns>
 JAXFLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, const float (&factors)[2],
                                 const TokenArray& array, const StoredRows& rows, int head,
                                 int first_row, int first_column = 0) {
-  static_assert(kColumns % 32 == 0);
-  const int column = first_column + 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);
-    const int width = row < rows.count ? array.width - column : 0;
-    Element* const target = array.at<Element>(rows.batch, rows.first + row, head) + column;
-#pragma unroll
-    for (int offset = 0; offset < kColumns; offset += 32) {
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int slot = offset / 4 + 2 * i;
-        words[i] = pack<Element>(fragment(half, slot) * factors[half],
-                                 fragment(half, slot + 1) * factors[half]);
-      }
-      quad_transpose(words);
-      if (offset < width) {
-        *reinterpret_cast<uint4*>(target + offset) = {words[0], words[1], words[2], words[3]};
-      }
-    }
+    store_row(fragment, half, factors[half], array.at<Element>(rows.batch, rows.first + row, head) + first_column,
+              row < rows.count ? array.width - first_column : 0);
   }
 }
 

@@ -37,40 +37,46 @@ JAXFLASH_DEVICE uint32_t join_remainders(uint32_t first, uint32_t second) {
   return __byte_perm(first, second, std::is_same_v<Element, __half> ? 0x5410 : 0x7531);
 }
 
-// Writes the remainders of what `store_rows` would write, if the call has an array for them.
+// Writes the remainders of what `store_row` would write.
+template <class Element, int kColumns>
+JAXFLASH_DEVICE void store_row_remainders(const Fragment<kColumns>& fragment, int half, float factor,
+                                          int8_t* row, int width) {
+  static_assert(kColumns % 32 == 0);
+  // In two trades a quad gives each lane 8 columns in every 32, so that stores fill whole sectors.
+  const bool is_odd = lane_index() & 1;
+  const bool is_upper = lane_index() & 2;
+  int8_t* const target = row + 4 * lane_column();
+  width -= 4 * lane_column();
+  const auto pair = [&](int slot) {
+    return find_remainders<Element>(fragment(half, slot) * factor, fragment(half, slot + 1) * factor);
+  };
+#pragma unroll
+  for (int offset = 0; offset < kColumns; offset += 32) {
+    const int slot = offset / 4;
+    const uint32_t own[] = {join_remainders<Element>(pair(slot), pair(slot + 2)),
+                            join_remainders<Element>(pair(slot + 4), pair(slot + 6))};
+    const uint32_t other =
+        __shfl_xor_sync(kAllLanes, __byte_perm(own[0], own[1], is_odd ? 0x5410 : 0x7632), 1);
+    const uint32_t words[] = {__byte_perm(own[0], other, is_odd ? 0x3254 : 0x5410),
+                              __byte_perm(own[1], other, is_odd ? 0x3276 : 0x7610)};
+    const uint32_t last = __shfl_xor_sync(kAllLanes, is_upper ? words[0] : words[1], 2);
+    if (offset >= width) continue;
+    *reinterpret_cast<uint2*>(target + offset) = {is_upper ? last : words[0],
+                                                  is_upper ? words[1] : last};
+  }
+}
+
+// Likewise for `store_rows`, if the call has an array for them.
 template <class Element, int kColumns>
 JAXFLASH_DEVICE void store_remainders(const Fragment<kColumns>& fragment, const float (&factors)[2],
                                       const TokenArray& array, const StoredRows& rows, int head,
                                       int first_row) {
   if (!array.data) return;
-  static_assert(kColumns % 32 == 0);
-  // In two trades a quad gives each lane 8 columns in every 32, so that stores fill whole sectors.
-  const bool is_odd = lane_index() & 1;
-  const bool is_upper = lane_index() & 2;
-  const int column = 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);
-    const int width = row < rows.count ? array.width - column : 0;
-    int8_t* const target = array.at<int8_t>(rows.batch, rows.first + row, head) + column;
-    const auto pair = [&](int slot) {
-      return find_remainders<Element>(fragment(half, slot) * factors[half],
-                                      fragment(half, slot + 1) * factors[half]);
-    };
-#pragma unroll
-    for (int offset = 0; offset < kColumns; offset += 32) {
-      const int slot = offset / 4;
-      const uint32_t own[] = {join_remainders<Element>(pair(slot), pair(slot + 2)),
-                              join_remainders<Element>(pair(slot + 4), pair(slot + 6))};
-      const uint32_t other =
-          __shfl_xor_sync(kAllLanes, __byte_perm(own[0], own[1], is_odd ? 0x5410 : 0x7632), 1);
-      const uint32_t words[] = {__byte_perm(own[0], other, is_odd ? 0x3254 : 0x5410),
-                                __byte_perm(own[1], other, is_odd ? 0x3276 : 0x7610)};
-      const uint32_t last = __shfl_xor_sync(kAllLanes, is_upper ? words[0] : words[1], 2);
-      if (offset >= width) continue;
-      *reinterpret_cast<uint2*>(target + offset) = {is_upper ? last : words[0],
-                                                    is_upper ? words[1] : last};
-    }
+    store_row_remainders<Element>(fragment, half, factors[half], array.at<int8_t>(rows.batch, rows.first + row, head),
+                                  row < rows.count ? array.width : 0);
   }
 }
 

@@ -8,18 +8,16 @@
 
 namespace jaxflash::cuda::sm90 {
 
-// `counter` is one of `prepass`'s, which no other launch uses.
-template <class Config>
-Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* counter,
-                       const Queue& queue) {
-  using Kernel = Backward<Config>;
+// Fills in all but the results and the schedule.
+template <bool kOwnsKeys, class RowTile, class RowValueTile, class ColumnTile, class ColumnValueTile>
+Status describe_operands(const BackwardCall& call, const Prepass& prepass, BackwardParameters& parameters) {
   const Attention& attention = call.attention;
-  const Shape& shape = attention.shape;
-  BackwardParameters parameters{.call = call,
-                                .scalars = Scalars::of(attention),
-                                .plan = prepass.plan,
-                                .delta = static_cast<const float*>(prepass.delta),
-                                .dq_order = prepass.dq_order};
+  const int batch = attention.shape.batch;
+  parameters = {.call = call,
+                .scalars = Scalars::of(attention),
+                .plan = prepass.plan,
+                .delta = static_cast<const float*>(prepass.delta),
+                .dq_order = prepass.dq_order};
 
   struct Arrays {
     const Tokens& tokens;
@@ -28,16 +26,24 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
   };
   const Arrays queries{attention.mask.queries, attention.query, call.output_cotangent};
   const Arrays keys{attention.mask.keys, attention.key, attention.value};
-  const Arrays& rows = Kernel::kOwnsKeys ? keys : queries;
-  const Arrays& columns = Kernel::kOwnsKeys ? queries : keys;
-  JAXFLASH_TRY(
-      describe<typename Kernel::RowTile>(parameters.rows, rows.heads, shape.batch, rows.tokens));
-  JAXFLASH_TRY(describe<typename Kernel::RowValueTile>(parameters.row_values, rows.values,
-                                                       shape.batch, rows.tokens));
-  JAXFLASH_TRY(describe<typename Kernel::ColumnTile>(parameters.columns, columns.heads, shape.batch,
-                                                     columns.tokens));
-  JAXFLASH_TRY(describe<typename Kernel::ColumnValueTile>(parameters.column_values, columns.values,
-                                                          shape.batch, columns.tokens));
+  const Arrays& rows = kOwnsKeys ? keys : queries;
+  const Arrays& columns = kOwnsKeys ? queries : keys;
+  JAXFLASH_TRY(describe<RowTile>(parameters.rows, rows.heads, batch, rows.tokens));
+  JAXFLASH_TRY(describe<RowValueTile>(parameters.row_values, rows.values, batch, rows.tokens));
+  JAXFLASH_TRY(describe<ColumnTile>(parameters.columns, columns.heads, batch, columns.tokens));
+  return describe<ColumnValueTile>(parameters.column_values, columns.values, batch, columns.tokens);
+}
+
+// `counter` is one of `prepass`'s, which no other launch uses.
+template <class Config>
+Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* counter,
+                       const Queue& queue) {
+  using Kernel = Backward<Config>;
+  const Attention& attention = call.attention;
+  const Shape& shape = attention.shape;
+  BackwardParameters parameters;
+  JAXFLASH_TRY((describe_operands<Kernel::kOwnsKeys, typename Kernel::RowTile, typename Kernel::RowValueTile,
+                typename Kernel::ColumnTile, typename Kernel::ColumnValueTile>(call, prepass, parameters)));
   JAXFLASH_TRY(describe_result<Kernel::kHeadSize>(
       parameters.row_gradient, Kernel::kOwnsKeys ? call.key_gradient : call.query_gradient,
       shape.batch));

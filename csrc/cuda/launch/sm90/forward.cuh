@@ -11,6 +11,24 @@
 
 namespace jaxflash::cuda::sm90 {
 
+inline int entries_of(const Attention& attention, const Plan& plan) {
+  return plan.query_starts ? 1 : attention.shape.batch;
+}
+
+template <class Tile>
+Status describe_queries(const Attention& attention, const Plan& plan, TensorMap& map) {
+  return describe<Tile>(map, attention.query, entries_of(attention, plan), attention.mask.queries,
+                        query_box_warps(attention.is_invariant) * kWarpRows);
+}
+
+// Or values, for a `KeyReader`.
+template <class Tile>
+Status describe_keys(const Attention& attention, const TokenArray& array, const Plan& plan, TensorMap& map) {
+  const Pages& pages = plan.pages;
+  return pages.tables ? describe<Tile>(map, array, pages.count, attention.mask.keys, page_box_rows(pages, Tile::kHeight))
+                      : describe<Tile>(map, array, entries_of(attention, plan), attention.mask.keys);
+}
+
 // Fills in all but the schedule.
 template <class Kernel>
 Status describe_call(const ForwardCall& call, const Plan& plan, ForwardParameters& parameters) {
@@ -20,18 +38,10 @@ Status describe_call(const ForwardCall& call, const Plan& plan, ForwardParameter
                 .scalars = Scalars::of(attention),
                 .polynomial_softcap = PolynomialSoftcap::of(attention.score, attention.dtype),
                 .plan = plan};
-  const int entries = plan.query_starts ? 1 : attention.shape.batch;
-  const int key_entries = plan.pages.tables ? plan.pages.count : entries;
-  const int box_rows =
-      plan.pages.tables ? page_box_rows(plan.pages, Kernel::kColumns) : Kernel::kColumns;
-  JAXFLASH_TRY(
-      describe<typename Kernel::QueryTile>(parameters.query, attention.query, entries, mask.queries,
-                                           query_box_warps(attention.is_invariant) * kWarpRows));
-  JAXFLASH_TRY(describe<typename Kernel::KeyTile>(parameters.key, attention.key, key_entries,
-                                                  mask.keys, box_rows));
-  JAXFLASH_TRY(describe<typename Kernel::Values::Tile>(parameters.value, attention.value,
-                                                       key_entries, mask.keys, box_rows));
-  return describe_result<Kernel::kValueSize>(parameters.output, call.output, entries,
+  JAXFLASH_TRY(describe_queries<typename Kernel::QueryTile>(attention, plan, parameters.query));
+  JAXFLASH_TRY(describe_keys<typename Kernel::KeyTile>(attention, attention.key, plan, parameters.key));
+  JAXFLASH_TRY(describe_keys<typename Kernel::Values::Tile>(attention, attention.value, plan, parameters.value));
+  return describe_result<Kernel::kValueSize>(parameters.output, call.output, entries_of(attention, plan),
                                              plan.query_starts ? mask.queries : Tokens{});
 }
 

@@ -16,6 +16,6 @@ inline bool takes_large(const BackwardCall& call) {
   return call.attention.shape.head_size <= kLargestValue && !call.scale_gradient;
 }
 
-decode::SplitKvKernel large_splitkv(const Attention& attention);
+decode::SplitKvKernel large_splitkv();
 
 }  // namespace jaxflash::cuda::sm90

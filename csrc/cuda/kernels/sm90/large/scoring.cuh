@@ -1,0 +1,166 @@
+// What a warp of the scoring group does in every pass: its dot products, and its notices.
+#pragma once
+
+#include "cuda/kernels/sm90/large/storage.cuh"
+#include "cuda/kernels/sm90/wgmma.cuh"
+#include "cuda/kernels/tile/online_softmax.cuh"
+
+#ifndef X_POST
+#define X_POST 2
+#endif
+#ifndef X_HELD
+#define X_HELD 0
+#endif
+
+namespace jaxflash::cuda::sm90::large {
+
+// A fragment's rows are queries, whichever side the block owns.
+template <class Element, Side kSide, class Shared>
+class ScoringWarp {
+ public:
+  using Weights = PackedFragment<Element, kTokens>;
+
+  // With `may_defer`, the summing groups get a step's weights only when the next dot products are
+  // nearly done. Their products then keep the tensor cores busy during this group's softmax. A tile
+  // that both read cannot be held for so long.
+  JAXFLASH_DEVICE ScoringWarp(Shared& shared, bool sums_columns, bool may_defer, int warp)
+      : shared_(shared), uses_{sums_columns}, defers_(may_defer && (!sums_columns || X_POST >= 10)), warp_(warp) {
+    clear(weights_);
+  }
+
+  JAXFLASH_DEVICE void hold_rows() {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) shared_.tiles.rows.chunk(i).read(held_[i], warp_ * kWarpRows);
+  }
+
+  // Calls `meanwhile()` before the last products have ended.
+  JAXFLASH_DEVICE void multiply(Scores& scores, unsigned step, auto meanwhile) {
+    using Tile = std::decay_t<decltype(shared_.tiles.rows)>;
+    const auto [tile, use] = uses_.of_columns(step);
+    auto& pipelines = shared_.signals.pipelines[tile];
+    const auto release = [&, use = use](int index) {
+      if (index >= kChunks || !uses_.sums_columns) pipelines[index].consumer_release(use);
+    };
+    shared_.tiles.tiles[tile].each_part([&, use = use]<class Part>(Part& columns, int index) {
+      const auto& rows = reinterpret_cast<const Part&>(shared_.tiles.rows.chunk(index));
+      pipelines[index].consumer_wait(use);
+      if (index < kHeld) {
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 128; i += 16) Wgmma<Element, 64>::from_registers(scores.registers, index > 0 || i > 0, held_[index < kHeld ? index : 0].registers + i / 4, columns.along_width(0, i));
+        wgmma_commit();
+      } else
+      continue_dot_products<Element>(scores, index > 0, kOwnsKeys ? columns : rows,
+                                     kOwnsKeys ? rows : columns);
+      if (index > 0) {
+        finish_products<1>();
+        release(index - 1);
+      }
+      if (index == X_POST % 10 && is_due_) post_now();
+    });
+    meanwhile();
+    finish_products<0>(scores);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) pin(held_[i]);
+    release(Tile::kParts - 1);
+  }
+
+  JAXFLASH_DEVICE void post(const Weights& weights, float correction, float other_correction, bool is_last) {
+    weights_ = weights;
+    corrections_[0] = correction;
+    corrections_[1] = other_correction;
+    is_due_ = true;
+    if (is_last || !defers_) post_now();
+  }
+
+  // After an item's last weights.
+  JAXFLASH_DEVICE void post_result(const RowTargets& targets, Notice::Kind kind = Notice::kResult) {
+    send({kind}, [&] {
+      if (lane_column() == 0) shared_.tiles.targets[quad()] = targets;
+    });
+  }
+
+  JAXFLASH_DEVICE void stop() {
+    send({Notice::kStop}, [] {});
+  }
+
+ private:
+  static constexpr bool kOwnsKeys = kSide == Side::kKeys;
+  static constexpr int kHeld = kOwnsKeys || Shared::kTiles == 1 ? 0 : X_HELD;
+
+  JAXFLASH_DEVICE int quad() const { return warp_ * (kWarpSize / 4) + lane_index() / 4; }
+
+  JAXFLASH_DEVICE void post_now() {
+    send({Notice::kWeights, {corrections_[0], corrections_[1]}}, [&] {
+      shared_.tiles.weights.store(weights_, warp_ * kWarpRows);
+      fence_proxy();
+    });
+    is_due_ = false;
+  }
+
+  JAXFLASH_DEVICE void send(const Notice& notice, auto fill) {
+    auto& signals = shared_.signals;
+    signals.notice_pipeline.producer_acquire(notices_);
+    if (lane_column() == 0) signals.notices[quad()] = notice;
+    fill();
+    signals.notice_pipeline.producer_commit(notices_++);
+  }
+
+  Shared& shared_;
+  const TileUses<Shared::kTiles> uses_;
+  const bool defers_;
+  const int warp_;
+  unsigned notices_ = 0;
+  PackedFragment<Element, kChunkWidth> held_[kHeld ? kHeld : 1];
+
+  // Those of the step before, until they are posted.
+  Weights weights_;
+  float corrections_[2] = {};
+  bool is_due_ = false;
+};
+
+// A scoring warp's softmax. The summing groups do the rescaling.
+template <class Element>
+class PostedSoftmax : public OnlineSoftmax<Element> {
+ public:
+  // `drop(weights)` applies dropout.
+  template <class Warp>
+  JAXFLASH_DEVICE void post(Warp& warp, Scores& scores, float factor, bool is_last, auto drop) {
+    Fragment<8> corrections{{1, 1, 1, 1}};
+    typename Warp::Weights weights;
+    this->weigh_step(scores, factor, corrections, rounded_sums_, weights);
+    auto kept = weights;
+    drop(kept);
+    warp.post(kept, corrections(0, 0), corrections(1, 0), is_last);
+#pragma unroll
+    for (int i = 0; i < Warp::Weights::kRegisters; ++i) {
+      const float2 pair = unpack<Element>(weights.registers[i]);
+      rounded_sums_[i % 2] = __fadd_rn(rounded_sums_[i % 2], pair.x + pair.y);
+    }
+  }
+
+  JAXFLASH_DEVICE float unrounding(int half) const {
+    return OnlineSoftmax<Element>::unrounding(half, quad_sum(rounded_sums_[half]));
+  }
+
+ private:
+  float rounded_sums_[2] = {};  // of this lane's share
+};
+
+// For a warp's rows from `first_row`, as `store_rows` would write them.
+JAXFLASH_DEVICE RowTargets targets_in(const TokenArray& array, const TokenArray& remainders,
+                                      const StoredRows& stored, int head, int first_row,
+                                      const float (&factors)[2]) {
+  RowTargets targets{.factors = {factors[0], factors[1]}, .width = array.width};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + row_in_warp(half);
+    if (!array.data || row >= stored.count) continue;
+    targets.rows[half] = array.at<uint16_t>(stored.batch, stored.first + row, head);
+    if (remainders.data)
+      targets.remainders[half] = remainders.at<int8_t>(stored.batch, stored.first + row, head);
+  }
+  return targets;
+}
+
+}  // namespace jaxflash::cuda::sm90::large
