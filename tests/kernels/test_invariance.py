@@ -214,7 +214,7 @@ def check(served, *ways):
 
 
 @pytest.mark.heavy
-@pytest.mark.usual("0")
+@pytest.mark.usual("0-cpu-window", "0-cpu-scores", "0-cpu-float32", "0-cpu-latent")
 @settings(
     cpu=" ".join(SETTINGS), sm90="plain window scores float32 large latent", sm80="plain odd latent"
 )

@@ -40,7 +40,7 @@ def test_the_largest_sizes(backend):
     check(backend, *inputs, is_causal=True, query_offset=30)
 
 
-@pytest.mark.covering
+@pytest.mark.usual("(320, 264)", "(257, 301)")
 @on_each_fast_kernel
 @pytest.mark.parametrize(
     "sizes", [(512, 512), (576, 512), (320, 264), (512, 64), (128, 512), (257, 301)], ids=str

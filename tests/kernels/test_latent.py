@@ -30,7 +30,7 @@ def test_decoding_beside_prefill(backend, is_fp8):
     check(backend, latent(BF16, contexts=(70, 40), queries=(1, 20), heads=2, is_fp8=is_fp8))
 
 
-@pytest.mark.covering
+@pytest.mark.usual("decode-same-cpu", "drafts-fp8-cpu", "prefill-same-cpu", "ragged-fp8-xla")
 @on_each_fast_kernel
 @each_cache
 @pytest.mark.parametrize("form", FORMS)
@@ -47,7 +47,7 @@ def test_128_heads(backend, dtype, queries, is_fp8):
     check(backend, latent(dtype, **shape, is_fp8=is_fp8))
 
 
-@pytest.mark.covering
+@pytest.mark.usual("6-2")
 @on_each_fast_kernel
 @pytest.mark.parametrize(("heads", "key_heads", "is_fp8"), [(6, 2, True), (3, 3, False)])
 def test_several_key_heads(backend, dtype, heads, key_heads, is_fp8):
@@ -80,6 +80,7 @@ def test_large_heads_with_values_of_their_own(backend, dtype, is_fp8):
     check(backend, latent(dtype, key_heads=2, size=512, is_latent=False, is_fp8=is_fp8))
 
 
+@pytest.mark.exhaustive(on="xla")
 @on_each_fast_kernel
 def test_options_together(backend, dtype):
     options = dict(scale=np.array(0.07, F32), softcap=3.0, sinks=np.linspace(-2, 7, 4, dtype=F32))
@@ -94,6 +95,7 @@ def test_a_tree_of_drafts(backend, dtype):
     check(backend, call, **random_trees(call, (8, 8)))
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.sanitize
 @on_each_fast_kernel
 def test_indices_out_of_range(backend, dtype):

@@ -80,12 +80,14 @@ def test_few_queries_on_many_keys(backend, dtype):
     check(backend, *inputs, wrt=(), key_value_seq_lengths=int32(2400, 0), **WIDE)
 
 
+@pytest.mark.exhaustive(on="xla")
 @on_the_best_kernels
 def test_large_heads(backend, dtype):
     inputs = tokens(dtype, batch=1, queries=75, keys=140, key_heads=1, size=512)
     check(backend, *inputs, wrt=(), is_causal=True, query_offset=65, **WANTED)
 
 
+@pytest.mark.exhaustive(on="xla")
 @on_the_best_kernels
 def test_varlen(backend, dtype):
     """With totals that differ, which send a GPU's call to the paged kernels."""
@@ -104,6 +106,7 @@ def test_paged(backend, dtype):
     paging.check(backend, call, sinks=np.array([-np.inf, 500, 0, 1], F32), **WIDE)
 
 
+@pytest.mark.exhaustive(on="xla")
 @on_the_best_kernels
 def test_a_latent_cache_in_fp8(backend, dtype):
     shape = dict(heads=16, key_heads=1, size=576, value_size=512, is_latent=True, is_fp8=True)

@@ -25,7 +25,7 @@ MASKS = {
 }
 
 
-@pytest.mark.covering
+@pytest.mark.usual("open", on="xla")
 @on_each_fast_kernel
 @pytest.mark.parametrize("name", MASKS)
 def test_masks(backend, dtype, name):
