@@ -68,6 +68,12 @@ def test_gemma(window):
     check(ours, functools.partial(plain, mask=mask, scale=0.25), *QKV)
 
 
+def test_gemma4_global():
+    query, key, value = tokens(F64, batch=1, queries=LENGTH, key_heads=1, size=512)
+    theirs = functools.partial(plain, mask=CAUSAL, scale=1.0)
+    check(recipe("gemma4_global"), theirs, query / 20, key, value)
+
+
 def test_gpt_oss():
     def ours(*arrays):
         return jax.lax.map(functools.partial(recipe("gpt_oss", window=5), *arrays), jnp.arange(2))
@@ -91,6 +97,36 @@ def test_latent_attention():
     shapes = (2, LENGTH, 5), (2, LENGTH, 2), (5, 4, 6), (5, 4, 3)
     arrays = [normal(seed, shape, F64, 0.7) for seed, shape in enumerate(shapes, 10)]
     check(recipe("latent_attention"), theirs, QKV[0], *arrays)
+
+
+def test_latent_decoding():
+    """Against the expanded form, on the last two queries of each sequence."""
+    shapes = (2, LENGTH, 7), (5, 4, 6), (5, 4, 3)
+    rows, *weights = (normal(seed, shape, F64, 0.7) for seed, shape in enumerate(shapes, 10))
+    key, value = (np.einsum("btc,cnh->btnh", rows[..., :5], w) for w in weights)
+    key = np.concatenate([key, np.repeat(rows[:, :, None, 5:], 4, 2)], -1)
+    cache, tables = rows.reshape(14, 4, 1, 7)[::-1], np.arange(14)[::-1].reshape(2, 7)
+    actual = recipe("latent_decoding")(QKV[0][:, -2:], cache, tables, [LENGTH] * 2, *weights)
+    expected = jax.jit(plain)(QKV[0], key, value, CAUSAL)[:, -2:]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-11, strict=True)
+
+
+def test_qk_clip():
+    inputs, weights = normal(6, (2, LENGTH, 5), F64), normal(7, (2, 5, 2, 8), F64)
+    weights[:, :, 0] *= 4  # The first head passes the limit, and the second does not.
+
+    def project(weights):
+        return *(np.einsum("btf,fnh->btnh", inputs, w) for w in weights), QKV[2]
+
+    def largest_of(query, key, _):
+        logits = np.einsum("btnh,bsnh->nbts", query, key) / 8**0.5
+        return logits.max((1, 2, 3), where=CAUSAL, initial=-np.inf)
+
+    attend, before = recipe("attention_and_largest"), project(weights)
+    check(lambda *arrays: attend(*arrays)[0], functools.partial(plain, mask=CAUSAL), *QKV)
+    clipped = recipe("qk_clip", limit=50.0)(*weights, attend(*before)[1])
+    assert largest_of(*before)[0] > 50 > largest_of(*before)[1]
+    np.testing.assert_allclose(largest_of(*project(clipped)), [50, largest_of(*before)[1]], 1e-12)
 
 
 @pytest.mark.parametrize("has_rope", [True, False])
