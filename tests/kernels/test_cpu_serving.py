@@ -46,9 +46,11 @@ def test_segments_that_interleave_keep_their_own_rows():
 
 
 def test_a_hidden_key_does_not_change_the_sign_of_an_underflow():
-    query, key = np.ones((1, 2, 1, 1), F32), np.array([0, -60, 0], F32).reshape(1, 3, 1, 1)
-    value = np.array([0, -1e-30, 1], F32).reshape(1, 3, 1, 1)
-    options = dict(is_causal=True, query_offset=1)
+    """Both tiles add -0 to the first query's output, and the last key would add +0."""
+    query = np.ones((1, 2, 1, 1), F32)
+    key = np.array([-200] * 64 + [0, -60, 0], F32).reshape(1, -1, 1, 1)
+    value = np.array([-1] * 64 + [0, -1e-30, 1], F32).reshape(1, -1, 1, 1)
+    options = dict(is_causal=True, query_offset=65)
     both, first = (invariant(query[:, :count], key, value, **options) for count in (2, 1))
     assert_same_bits(first, both, expected_rows=slice(1))
 
@@ -71,6 +73,18 @@ def test_a_latent_tile_serves_as_values(instruction_set, cache_dtype, queries):
     np.testing.assert_array_equal(
         latent, jaxflash.paged_attention(query, cache, cache[..., :21], *pages)
     )
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_large_head_sums_in_the_same_runs_in_both_passes(instruction_set, queries):
+    query, key, value = tokens(F32, batch=1, queries=queries, keys=90, size=576, value_size=500)
+    found = run("cpu", query * 1e10, key * 1e10, value)
+    assert found["value"].any() and not found["query"].any() and not found["key"].any()
+
+
+def test_a_large_head_is_as_accurate_as_plain_attention():
+    sizes = dict(batch=1, queries=140, key_heads=1, size=576, value_size=512)
+    check("cpu", *tokens(F32, **sizes), is_causal=True)
 
 
 def test_largest_logits_pass_through_the_merge_of_pieces():

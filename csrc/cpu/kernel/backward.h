@@ -119,9 +119,15 @@ class Backward {
   // Sums in the order of `multiply`, so that `dp - delta` is exactly zero for a query's only key.
   static void dot_columns(Real* result, Matrix<Real> a, Matrix<Real> b, int rows) {
     for (int lane = 0; lane < kWidth; lane += kLanes<Real>) {
-      Reals sum = {};
-      for (int row = 0; row < rows; ++row) sum += load(a[row] + lane) * load(b[row] + lane);
-      store(result + lane, sum);
+      Reals total = {};
+      for (int first = 0; first < rows; first += kLongestRun) {
+        Reals sum = {};
+        for (int row = first; row < smaller(first + kLongestRun, rows); ++row) {
+          sum += load(a[row] + lane) * load(b[row] + lane);
+        }
+        total += sum;
+      }
+      store(result + lane, total);
     }
   }
 

@@ -96,10 +96,9 @@ enum class Update { kSet, kAdd };
 
 // `result = left * right` or `result += left * right`, for `kVectors` vectors of columns. Each sum
 // starts from zero and runs in order of depth.
-template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = kStripVectors,
-          bool kTransposed>
-[[gnu::noinline]] void multiply(Matrix<Real> result, Factor<Real, kTransposed> left,
-                                Matrix<Real> right, int rows, int depth) {
+template <Update kUpdate, class Real, int kRows, int kVectors, bool kTransposed>
+[[gnu::noinline]] void multiply_run(Matrix<Real> result, Factor<Real, kTransposed> left,
+                                    Matrix<Real> right, int rows, int depth) {
   for (; rows >= kRows; rows -= kRows) {
     Vector<Real> sums[kRows][kVectors] = {};
     const Real* elements = left.data;
@@ -126,7 +125,25 @@ template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = k
     result = result.from(kRows);
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply<kUpdate, Real, kRows - 1, kVectors>(result, left, right, rows, depth);
+    if (rows > 0)
+      multiply_run<kUpdate, Real, kRows - 1, kVectors>(result, left, right, rows, depth);
+  }
+}
+
+// One sum over a large head would lose too much to rounding, so it starts anew after this many.
+inline constexpr int kLongestRun = 128;
+
+// The same for any depth.
+template <Update kUpdate, class Real, int kRows = kProductRows, int kVectors = kStripVectors,
+          bool kTransposed>
+JAXFLASH_INLINE void multiply(Matrix<Real> result, Factor<Real, kTransposed> left,
+                              Matrix<Real> right, int rows, int depth) {
+  multiply_run<kUpdate, Real, kRows, kVectors>(result, left, right, rows,
+                                               smaller(depth, kLongestRun));
+  for (int done = kLongestRun; done < depth; done += kLongestRun) {
+    left.data += kLongestRun * left.depth_stride();
+    multiply_run<Update::kAdd, Real, kRows, kVectors>(result, left, right.from(done), rows,
+                                                      smaller(depth - done, kLongestRun));
   }
 }
 
