@@ -7,7 +7,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parent.parent
 PAGES_AND_IMAGES = ("README.md", "CHANGELOG.md", "docs/*.md", "docs/images/*")
-PLAIN_TEXT = ("LICENSE", "examples/*.py")  # which pages link to
+PLAIN_TEXT = ("LICENSE", "examples/**/*.py")  # which pages link to
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

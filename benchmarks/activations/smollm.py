@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, a Llama, in plain JAX and float32. The caller supplies its attention."""
+"""SmolLM2-135M-Instruct, in float32, on a batch. The caller supplies its attention."""
 
 import json
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TypedDict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.core.cases import Arrays, Attention
+from examples.common.llama import PARTS, Llama
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,55 +60,32 @@ def read_weights(layers: int) -> Weights:
         def read(name: str) -> np.ndarray:
             return file.get_tensor(f"model.{name}.weight").astype(np.float32)
 
-        stored = file.keys()
-        names = [x.split(".", 3)[3].removesuffix(".weight") for x in stored if ".layers.0." in x]
-        stacks = {x: np.stack([read(f"layers.{i}.{x}") for i in range(layers)]) for x in names}
+        stacks = {x: np.stack([read(f"layers.{i}.{x}") for i in range(layers)]) for x in PARTS}
         return {"embedding": read("embed_tokens"), "norm": read("norm"), "layers": stacks}
 
 
 @dataclass(frozen=True)
 class SmolLM:
-    head_size: int
-    rope_base: float
-    epsilon: float
+    llama: Llama
 
     @classmethod
     def read(cls) -> "SmolLM":
-        config = json.loads(_download("config.json").read_bytes())
-        head_size = config["hidden_size"] // config["num_attention_heads"]
-        return cls(head_size, config["rope_theta"], config["rms_norm_eps"])
+        return cls(Llama.of(json.loads(_download("config.json").read_bytes())))
 
     def forward(
         self, weights: Weights, tokens: np.ndarray, attention: Attention
     ) -> tuple[jax.Array, Tokens]:
         """The final states of `tokens`, `[B,T]`, and each layer's query, key and value."""
+        positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
 
-        def layer(x: jax.Array, weights: Arrays) -> tuple[jax.Array, Tokens]:
-            def project(name: str, x: jax.Array) -> jax.Array:
-                return x @ weights[f"{name}_proj"].T
+        def layer(x: jax.Array, parts: Arrays) -> tuple[jax.Array, Tokens]:
+            seen: list[Tokens] = []
 
-            normed = self._normalise(x, weights["input_layernorm"])
-            query, key, value = (
-                project(f"self_attn.{name}", normed).reshape(*x.shape[:2], -1, self.head_size)
-                for name in "qkv"
-            )
-            inputs = self._rotate(query), self._rotate(key), value
-            x += project("self_attn.o", attention(*inputs).reshape(x.shape))
-            normed = self._normalise(x, weights["post_attention_layernorm"])
-            gated = jax.nn.silu(project("mlp.gate", normed)) * project("mlp.up", normed)
-            return x + project("mlp.down", gated), inputs
+            def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+                seen.append((query, key, value))
+                return attention(query, key, value)
+
+            return self.llama.layer(parts, x, positions, attend), seen[0]
 
         x, inputs = jax.lax.scan(layer, weights["embedding"][tokens], weights["layers"])
-        return self._normalise(x, weights["norm"]), inputs
-
-    def _normalise(self, x: jax.Array, gain: jax.Array | np.ndarray) -> jax.Array:
-        mean_square = jnp.mean(x * x, -1, keepdims=True)
-        return x * jax.lax.rsqrt(mean_square + self.epsilon) * gain[None, None]
-
-    def _rotate(self, x: jax.Array) -> jax.Array:
-        """RoPE, which pairs the two halves of a head."""
-        speeds = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        angles = np.outer(np.arange(x.shape[1]), speeds)[None, :, None]
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        return self.llama.normalise(x, weights["norm"]), inputs

@@ -1,1 +1,1 @@
-"""The model, the text and the training loop that the examples share."""
+"""The models, the text, the training loop and the sampler behind the examples."""

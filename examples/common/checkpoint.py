@@ -1,6 +1,7 @@
-"""Reads a GPT-2 model in Hugging Face's format, from a folder or from the hub."""
+"""Reads a GPT-2 or a Llama in Hugging Face's format, from a folder or from the hub."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,11 @@ from jax.typing import DTypeLike
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
 
-from common.gpt2 import Config, Weights, weight_names
+from .decoder import Decoder, Weights
+from .gpt2 import GPT2
+from .llama import Llama
 
-# The settings that gpt2.py takes for granted. The first has no default.
-ARCHITECTURE = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-}
+FAMILIES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
 
 
 def _find(model: str, name: str) -> Path:
@@ -49,19 +46,12 @@ def _read(model: str, name: str, reader: Callable[[Path], Any]) -> Any:
         raise SystemExit(f"error: cannot read {path}: {error}") from None
 
 
-def _config(path: Path) -> Config:
-    found = ARCHITECTURE | {"model_type": None} | json.loads(path.read_bytes())
-    for name, wanted in ARCHITECTURE.items():
-        if found[name] != wanted:
-            raise ValueError(f"its {name} is {found[name]!r}, and only {wanted!r} is supported.")
-    return Config(
-        layers=found.get("n_layer", 12),
-        heads=found.get("n_head", 12),
-        width=found.get("n_embd", 768),
-        positions=found.get("n_positions", 1024),
-        epsilon=found.get("layer_norm_epsilon", 1e-5),
-        end_token=found.get("eos_token_id"),
-    )
+def _decoder(path: Path) -> Decoder:
+    config = json.loads(path.read_bytes())
+    if (family := config.get("model_type")) not in FAMILIES:
+        known = " or ".join(map(repr, FAMILIES))
+        raise ValueError(f"its model_type is {family!r}, and only {known} is supported.")
+    return FAMILIES[family].of(config)
 
 
 def _tokenizer(path: Path) -> Any:
@@ -69,18 +59,18 @@ def _tokenizer(path: Path) -> Any:
     return loaded.compile() if hasattr(loaded, "compile") else loaded  # as version 1.0 needs
 
 
-def read_config(model: str) -> Config:
-    return _read(model, "config.json", _config)
+def read_decoder(model: str) -> Decoder:
+    return _read(model, "config.json", _decoder)
 
 
 def read_tokenizer(model: str) -> Any:
     return _read(model, "tokenizer.json", _tokenizer)
 
 
-def read_weights(model: str, config: Config, dtype: DTypeLike) -> Weights:
+def read_weights(model: str, decoder: Decoder, dtype: DTypeLike) -> Weights:
     def read(path: Path) -> Weights:
-        stored = {name.removeprefix("transformer."): x for name, x in load_file(path).items()}
-        names = weight_names(config)
+        stored = {re.sub(r"^(transformer|model)\.", "", k): x for k, x in load_file(path).items()}
+        names = decoder.weight_names()
         if missing := [name for name in names if name not in stored]:
             raise ValueError(f"it has no {missing[0]}.")
         return {name: stored[name].astype(dtype) for name in {*names, "lm_head.weight"} & {*stored}}

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from common.data import VOCABULARY, Batch
+from .data import VOCABULARY, Batch
 
 # Causal attention: (query, key, value, *, segment_ids) -> output.
 Attention = Callable[..., jax.Array]

@@ -12,9 +12,9 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
-from common.data import Batch, batches, read_text
-from common.model import GPT
-from common.settings import Settings
+from .data import Batch, batches, read_text
+from .model import GPT
+from .settings import Settings
 
 State = tuple[nnx.State, optax.OptState]
 # Returns the new state and the loss before the update.

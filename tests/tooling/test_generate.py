@@ -1,4 +1,4 @@
-"""The generation example, on a tiny random GPT-2 and on the real one."""
+"""The generation example, on a tiny random GPT-2 and Llama, and on the real GPT-2."""
 
 import importlib
 import json
@@ -53,6 +53,42 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def llama(folder, tmp_path_factory):
+    """With grouped heads that do not fill its width, scaled RoPE and an output layer of its own."""
+    llama, random = tmp_path_factory.mktemp("llama"), np.random.default_rng(0)
+    shutil.copy(folder / "tokenizer.json", llama)
+    rope = dict(factor=4, low_freq_factor=1, high_freq_factor=4, rope_type="llama3")
+    config = dict(
+        model_type="llama",
+        vocab_size=len(LETTERS),
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        rope_theta=100,
+        rope_scaling=rope | dict(original_max_position_embeddings=32),
+    )
+    (llama / "config.json").write_text(json.dumps(config))
+    shapes = {"model.embed_tokens": (len(LETTERS), 32), "lm_head": (len(LETTERS), 32)}
+    shapes["model.norm"] = (32,)
+    for layer in range(2):
+        parts = dict(input_layernorm=(32,), post_attention_layernorm=(32,))
+        attention = dict(q=(64, 32), k=(32, 32), v=(32, 32), o=(32, 64))
+        parts |= {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
+        mlp = dict(gate=(48, 32), up=(48, 32), down=(32, 48))
+        parts |= {f"mlp.{name}_proj": shape for name, shape in mlp.items()}
+        shapes |= {f"model.layers.{layer}.{part}": shape for part, shape in parts.items()}
+    weights = {
+        f"{name}.weight": random.normal(len(shape) == 1, 0.2, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    safetensors.save_file(weights, llama / "model.safetensors")
+    return llama
+
+
 @pytest.fixture
 def example(monkeypatch):
     """The script as a module, under JAX's default promotion."""
@@ -96,10 +132,59 @@ def test_prefixes_of_whole_pages_or_of_nothing(generate, prompts):
     assert f"all {12 * len(prompts)} tokens equal" in output
 
 
-def test_the_check_notices_a_page_that_is_not_copied(example, generate, monkeypatch):
-    monkeypatch.setattr(example, "fork", lambda caches, source, destination: caches)
+def test_the_check_notices_a_page_that_is_not_copied(generate, monkeypatch):
+    monkeypatch.setattr("common.steps.copy_pages", lambda caches, source, destination: caches)
     with pytest.raises(SystemExit, match=r"of prompt 2 differs from jax\.nn's"):
         generate("--check")
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_llama_samples_with_the_bits_of_training(generate, llama, on_gpu):
+    output = generate("--model", llama, "--dtype", "float32", "--check-invariance")
+    # as `transformers` generates them
+    assert continuations(output) == ["qqqqqqqqqgoo", "mctbqtmywqqq", "x qqqqqqqqgw"]
+    assert f"all {16 + 31 + 14 + 3 * 11} positions equals the training pass's" in output
+
+
+def test_the_check_of_invariance_notices_one_bit(example, generate, llama, monkeypatch):
+    def flip_and_check(sampler, check=example.check_invariance):
+        _, layers = sampler.history[-1]
+        *inputs, output = layers[1]
+        layers[1] = *inputs, output.copy()
+        layers[1][3].view(np.uint32)[2, 3, 5] ^= 1
+        check(sampler)
+
+    monkeypatch.setattr(example, "check_invariance", flip_and_check)
+    with pytest.raises(SystemExit, match="layer 1, attention at position 24 of prompt 3 differs"):
+        generate("--model", llama, "--dtype", "float32", "--check-invariance")
+
+
+def test_drafts_follow_the_longest_matches_and_then_the_latest(example):
+    draft = importlib.import_module("common.drafts").draft
+    tree = draft([1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 0, 1, 2], 9)
+    assert tree.tokens == [2, 3, 4, 5, 6, 7, 8, 0, 1, 2]
+    assert tree.parents == [-1, 0, 1, 2, 3, 4, 5, 1, 7, 8]
+    assert tree.depths == [0, 1, 2, 3, 4, 5, 6, 2, 3, 4]
+    assert tree.accepted([3, 0, 5, 6, 7, 8, 9, 1, 4, 3]) == [0, 1, 7, 8]
+    assert draft([7], 2) == ([7, 7, 7], [-1, 0, 0], [0, 1, 1])
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_speculation_gives_the_same_tokens_in_fewer_steps(generate, llama, monkeypatch, on_gpu):
+    flags = "--model", llama, "--tokens", 60, "--drafts", 20, "--page-size", 4, "--check"
+    output = generate(*flags)
+    assert "all 180 tokens equal jax.nn's" in output
+    assert int(re.search(r"Decode: +(\d+) steps", output)[1]) < 45
+    monkeypatch.setattr("common.steps.copy_slots", lambda caches, source, destination: caches)
+    with pytest.raises(SystemExit, match=r"differs from jax\.nn's"):
+        generate(*flags)
+
+
+@pytest.mark.parametrize("flags", [["--fp8"], ["--drafts", 3]], ids=lambda flags: flags[0])
+def test_flags_that_would_change_the_bits_are_refused(generate, capsys, flags):
+    with pytest.raises(SystemExit):
+        generate("--check-invariance", *flags)
+    assert "--check-invariance needs the keys that training has" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -135,6 +220,9 @@ def test_bad_prompts(generate, prompts, message):
         ("tokenizer.json", "{", "cannot read .*tokenizer.json"),
         ("config.json", '{"model_type": "bert"}', "model_type is 'bert', and only 'gpt2'"),
         ("config.json", '{"model_type": "gpt2", "n_layer": 3}', "it has no h.2.ln_1.weight"),
+        ("config.json", '{"model_type": "llama"}', "it has no embed_tokens.weight"),
+        ("config.json", '{"model_type": "llama", "mlp_bias": true}', "mlp_bias is True, and only"),
+        ("config.json", '{"model_type": "llama", "rope_scaling": {"type": "yarn"}}', "is 'yarn'"),
     ],
 )
 def test_bad_folders(generate, folder, tmp_path, name, content, message):
