@@ -8,10 +8,11 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from benchmarks.core.contender import FP8_CACHE, MODES, OURS, OWN, PLAIN, CaseT, Contender
+from benchmarks.core.contender import MODES, OURS, OWN, Contender
 from benchmarks.core.records import CPU_SUITES, Record, Result, failures, new_record, unit_of
 from benchmarks.dense.cases import SUITES, Case
 from benchmarks.dense.contenders import JAXFLASH, PEERS
@@ -21,13 +22,19 @@ from benchmarks.paged.contenders import PAGED_CONTENDERS
 from benchmarks.paged.measure import PagedMeasurement
 from benchmarks.report.ratios import ratio_lines
 
-ALL_SUITES: dict[str, Sequence[Case | PagedCase]] = {**SUITES, **PAGED_SUITES}
+ALL_SUITES: dict[str, Sequence[Case | PagedCase]] = {
+    name: [*SUITES.get(name, ()), *PAGED_SUITES.get(name, ())] for name in SUITES | PAGED_SUITES
+}
 # These get three times the rounds: their ratios stand alone, with no mean to even out the noise.
-CLOSE_SUITES = ("spread", "trained", "workloads", "functions", "short", "cpu-functions")
+CLOSE_SUITES = (
+    *("spread", "trained", "workloads", "functions", "short", "cpu-functions"),
+    *("layers", "tree", "invariant", "max-logits"),
+)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    peers = [peer.name.lower() for peer in PEERS if peer.name != PLAIN]
+    names = dict.fromkeys(contender.name for contender in (*PEERS, *PAGED_CONTENDERS))
+    peers = [name.lower() for name in names if name not in OWN]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("--suites", nargs="+", choices=ALL_SUITES, help="default: all for the default device")
@@ -42,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def show(record: Record) -> None:
-    _, figure, size = unit_of(record["suite"])
+    _, figure, size = unit_of(record)
 
     def cell(result: Result) -> str:
         if "seconds" not in result:
@@ -63,28 +70,32 @@ def show(record: Record) -> None:
         print(f"  FAILED {failure[:400]}", flush=True)
 
 
-def chosen(
-    contenders: Sequence[Contender[CaseT]], options: argparse.Namespace
-) -> list[Contender[CaseT]]:
-    return [one for one in contenders if one.name in OWN or one.name.lower() in options.peers]
-
-
 def contenders_for(
-    case: CaseT, known: Sequence[Contender[CaseT]], options: argparse.Namespace
-) -> list[Contender[CaseT]]:
-    contenders = [one for one in chosen(known, options) if one.installed()]
-    if case.peers is None:
-        return contenders
-    return [one for one in contenders if one.name in (OURS, FP8_CACHE, *case.peers)]
+    case: Case | PagedCase, device: jax.Device, options: argparse.Namespace
+) -> list[Contender[Any]]:
+    """Those that take it and are asked for, installed or not."""
+    known: Sequence[Contender[Any]]
+    known = PAGED_CONTENDERS if isinstance(case, PagedCase) else (JAXFLASH, *PEERS)
+    return [
+        one
+        for one in known
+        if one.name in OWN or one.name.lower() in options.peers
+        if case.peers is None or one.name in (OURS, *case.peers)
+        if one.takes(case, device.platform)
+    ]
 
 
 def prepare(
     case: Case | PagedCase, device: jax.Device, options: argparse.Namespace, pool: Executor
 ) -> Measurement | PagedMeasurement:
+    contenders = [one for one in contenders_for(case, device, options) if one.installed()]
     if isinstance(case, PagedCase):
-        return PagedMeasurement(case, contenders_for(case, PAGED_CONTENDERS, options), device, pool)
-    contenders = contenders_for(case, (JAXFLASH, *PEERS), options)
+        return PagedMeasurement(case, contenders, device, pool)
     return Measurement(case, contenders, options.modes, device, pool)
+
+
+def absent(case: Case | PagedCase, device: jax.Device, options: argparse.Namespace) -> list[str]:
+    return sorted({x.name for x in contenders_for(case, device, options) if not x.installed()})
 
 
 def benchmark(
@@ -92,16 +103,17 @@ def benchmark(
 ) -> list[Record]:
     """Measures each (suite, case, device), saving after every one."""
     start = time.perf_counter()
-    if missing := [peer.name for peer in chosen(PEERS, options) if not peer.installed()]:
-        print("Not installed:", ", ".join(missing))
     with ThreadPoolExecutor(options.compile_threads) as pool:
         measurements = [prepare(case, device, options, pool) for _, case, device in work]
+        if missing := {name for _, case, device in work for name in absent(case, device, options)}:
+            print("Not installed:", ", ".join(sorted(missing)))
     print(f"Compiled in {time.perf_counter() - start:.0f} s", flush=True)
 
     records: list[Record] = []
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for (suite, case, device), measurement in zip(work, measurements, strict=True):
         record = new_record(suite, case, device)
+        record["absent"] = absent(case, device, options)
         rounds = options.rounds * (3 if suite in CLOSE_SUITES else 1)
         try:
             record["results"] = measurement.run(rounds, options.round_seconds)

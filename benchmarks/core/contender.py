@@ -1,6 +1,9 @@
 """An implementation of attention that is timed: jaxflash in some form, or a peer."""
 
+import functools
 import importlib.util
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -27,6 +30,18 @@ class Contender(Generic[CaseT]):
     package: str = "jax"
     is_torch: bool = False
     modes: tuple[str, ...] = MODES
+    probe: str = ""  # Python code that fails where the package is there but cannot be used
 
     def installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
+        is_found = importlib.util.find_spec(self.package) is not None
+        return is_found and (not self.probe or _succeeds(self.name, self.probe))
+
+
+@functools.cache
+def _succeeds(name: str, code: str) -> bool:
+    """In a process of its own, since a library built for another system may abort as it loads."""
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if process.returncode:
+        cause = process.stderr.strip().rpartition("\n")[2] or f"status {process.returncode}"
+        print(f"{name} does not load: {cause}", flush=True)
+    return process.returncode == 0

@@ -42,6 +42,7 @@ class Record(TypedDict):
     jax: str
     results: list[Result]
     failure: NotRequired[str]  # of the whole case
+    absent: NotRequired[list[str]]  # peers that take the case, but are not there to be run
     parameters: NotRequired[int]  # of a model
 
 
@@ -95,16 +96,18 @@ def seconds(record: Record, mode: str, contender: str) -> float | None:
     return result.get("seconds")
 
 
-def unit_of(suite: str) -> tuple[str, Literal["flops", "cache_bytes"], float]:
+def unit_of(record: Record) -> tuple[str, Literal["flops", "cache_bytes"], float]:
     """Its name, the figure that it counts, and its size."""
-    if suite in ("decode", "spread-decode"):
+    case = record["case"]
+    if "contexts" in case and not (case["is_prefill"] or case.get("is_compute_bound")):
         return "GB/s", "cache_bytes", 1e9
-    return ("GFLOP/s", "flops", 1e9) if suite in CPU_SUITES else ("TFLOP/s", "flops", 1e12)
+    is_on_cpu = record["suite"] in CPU_SUITES
+    return ("GFLOP/s", "flops", 1e9) if is_on_cpu else ("TFLOP/s", "flops", 1e12)
 
 
 def speed(record: Record, mode: str, contender: str) -> float | None:
-    """In the suite's unit."""
-    _, figure, size = unit_of(record["suite"])
+    """In the record's unit."""
+    _, figure, size = unit_of(record)
     taken = seconds(record, mode, contender)
     return taken and results_of(record, mode)[contender][figure] / taken / size
 

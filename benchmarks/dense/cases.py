@@ -47,6 +47,8 @@ class Case(BaseCase):
     sinks: bool = False
     dropout_rate: float = 0.0
     deterministic_backward: bool = False
+    batch_invariant: bool = False
+    return_max_logits: bool = False
     implementation: Literal["sm80"] | None = None
     offset: float = 0.0  # the deviation of one vector that all keys share, and of another in values
     lead: float = 0.0  # of key 0's logit over the others' mean
@@ -85,6 +87,8 @@ class Case(BaseCase):
             sinks=False,
             dropout_rate=0.0,
             deterministic_backward=False,
+            batch_invariant=False,
+            return_max_logits=False,
         )
 
     def segment_ids(self) -> np.ndarray:
@@ -139,7 +143,7 @@ class Case(BaseCase):
 
     def checked_rows(self) -> np.ndarray:
         count = self.length if self.accuracy and self.length <= 2048 else min(self.length, 256)
-        count = min(count, 2**25 // self.length)
+        count = min(count, 2**25 // self.length, 64 if self.head_size > 256 else count)
         return np.linspace(0, self.length - 1, count).astype(np.int32)
 
     def inputs(self, recorded: Arrays | None = None) -> Arrays:
@@ -247,6 +251,9 @@ _GROUPED = Case("grouped heads", batch=2, length=8192, heads=32, group=4)
 DOCUMENTS = (3000, 1500, 1100, 900, 700, 500, 300, 192)
 _ON_CPU = Case("", batch=1, heads=8, head_size=64, value_size=64, dtype="float32")
 _GRID = [case for size in (64, 128, 256) for case in _sweep(size, size)]
+_CAUSAL = [
+    case for case in _GRID if case.is_causal and case.length == 4096 and case.head_size <= 128
+]
 _EXACT = Case("causal, length 2048", batch=2, length=2048, heads=8, accuracy=True)
 _SMALL = replace(_EXACT, batch=1, heads=4, spread=1)
 _LONG = Case("full, length 131072", batch=1, length=131072, heads=2, is_causal=False, accuracy=True)
@@ -311,6 +318,19 @@ SUITES = {
     ],
     "unequal-heads": _sweep(192, 128),
     "head-192": _sweep(192, 192),
+    "head-512": [
+        replace(case, peers=())  # None of them goes above 256.
+        for case in (
+            _of_size(512, "head 512, causal, length 8192", batch=2, length=8192, group=8),
+            _unmasked("head 512, full, length 2048", 8, 2048, 4, 512),
+            _of_size(384, "head 384, causal, length 3000", length=3000, heads=8, group=2),
+        )
+    ],
+    "invariant": [replace(case, batch_invariant=True, peers=(PLAIN,)) for case in _CAUSAL],
+    "max-logits": [
+        replace(case, return_max_logits=True, is_forward_only=True, peers=(PLAIN,))
+        for case in _CAUSAL
+    ],
     "short": [
         _unmasked("ViT-B", 256, 196, 12, 64),
         _unmasked("DiT-XL", 128, 256, 16, 72),

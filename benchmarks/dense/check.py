@@ -73,20 +73,18 @@ def sample(
     return parts
 
 
-def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> list[np.ndarray]:
-    """The samples of `RESULTS`, from those of the cotangent, the query, the key and the value.
-
-    `is_rounded` rounds the matrix products' operands to the case's dtype, as any kernel must.
-    """
-
-    def operand(x: np.ndarray) -> np.ndarray:
-        return x.astype(case.dtype).astype(x.dtype) if is_rounded else x
-
+def _operands(case: Case, parts: Samples) -> list[np.ndarray]:
+    """The cotangent, the query, the key and the value, each with a head for every query head."""
     real = np.float64 if case.dtype == "float32" else np.float32
     do, q, k, v = (np.asarray(x, real) for x in parts["tokens"])
-    k, v = (np.repeat(x, case.group, axis=1) for x in (k, v))
-    rows, columns = case.checked_rows()[:, None], np.arange(case.key_length, dtype=np.int32)
+    return [do, q, *(np.repeat(x, case.group, axis=1) for x in (k, v))]
 
+
+def _logits(
+    case: Case, parts: Samples, q: np.ndarray, k: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """With their derivative by the product of query and key."""
+    rows, columns = case.checked_rows()[:, None], np.arange(case.key_length, dtype=np.int32)
     scale = case.head_size**-0.5
     x, slope = scale * q @ k.mT, scale
     if case.softcap:
@@ -99,6 +97,28 @@ def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> li
     if case.table:
         x += parts["table"][:, (rows - columns).clip(-TABLE_REACH, TABLE_REACH) + TABLE_REACH]
     np.copyto(x, -np.inf, where=~case.visible(case.checked_rows()))
+    return x, slope
+
+
+def max_logits_error(case: Case, parts: Samples, max_logits: np.ndarray) -> float:
+    """Of the sampled part of the whole result, `[B,T,N]`."""
+    one, heads = _sampled(case)
+    actual = max_logits[one, :, heads][:, case.checked_rows()].mT.astype(np.float32)
+    expected = _logits(case, parts, *_operands(case, parts)[1:3])[0].max(axis=-1)
+    return relative_errors([actual], [expected])["output"]
+
+
+def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> list[np.ndarray]:
+    """The samples of `RESULTS`, from those of the cotangent, the query, the key and the value.
+
+    `is_rounded` rounds the matrix products' operands to the case's dtype, as any kernel must.
+    """
+
+    def operand(x: np.ndarray) -> np.ndarray:
+        return x.astype(case.dtype).astype(x.dtype) if is_rounded else x
+
+    do, q, k, v = _operands(case, parts)
+    scale, (x, slope) = case.head_size**-0.5, _logits(case, parts, q, k)
     sinks = parts.get("sinks", np.float32(-np.inf))
     top = np.maximum(x.max(axis=-1, keepdims=True), sinks)
     p = np.exp(x - top)
@@ -123,7 +143,7 @@ def expected_results(case: Case, parts: Samples, is_rounded: bool = False) -> li
 
 def limits(case: Case, parts: Samples, expected: Sequence[np.ndarray]) -> dict[str, float]:
     """On each result's error. Where gradients cancel, rounding explains more than in `LIMITS`."""
-    found = dict.fromkeys(RESULTS, LIMITS[case.dtype])
+    found = dict.fromkeys((*RESULTS, "max_logits"), LIMITS[case.dtype])
     if case.is_ill_conditioned:
         explained = relative_errors(expected_results(case, parts, is_rounded=True), expected)
         found |= {name: max(found[name], 3 * error) for name, error in explained.items()}

@@ -31,6 +31,8 @@ def _jaxflash(case: Case, arrays: Arrays, *tokens: jax.Array) -> jax.Array:
         softcap=case.softcap,
         dropout_rate=case.dropout_rate,
         deterministic_backward=case.deterministic_backward,
+        batch_invariant=case.batch_invariant,
+        return_max_logits=case.return_max_logits,
         descale=_descale(case, arrays),
         segment_ids=arrays.get("segment_ids"),
         alibi_slopes=arrays.get("alibi_slopes"),

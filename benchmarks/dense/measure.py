@@ -9,23 +9,25 @@ import jax
 import numpy as np
 
 from benchmarks.activations import recording
-from benchmarks.core.cases import FP8, TOKENS, Arrays
+from benchmarks.core.cases import TOKENS, Arrays
 from benchmarks.core.contender import PLAIN, Contender, Tensor, Tensors
 from benchmarks.core.errors import RESULTS, relative_errors
 from benchmarks.core.records import Result
+from benchmarks.core.tensors import from_torch, to_torch
 from benchmarks.core.timing import Entry, compile_later, take_turns
 from benchmarks.dense import check
 from benchmarks.dense.cases import Case
 
 
 def step(entry: Entry[Case], case: Case, arrays: Tensors) -> tuple[Tensor, ...]:
-    """The output, and in training the gradients too."""
+    """The output, and in training the gradients too. Or the output and the largest logits."""
     attend = partial(entry.contender.attend, case, arrays)
     tokens = [arrays[name] for name in TOKENS]
     if case.is_jvp:
         return (jax.jvp(attend, tokens, [arrays[f"{name}_tangent"] for name in TOKENS])[1],)
     if entry.mode == "forward":
-        return (attend(*tokens),)
+        results = attend(*tokens)
+        return results if case.return_max_logits and entry.contender.name != PLAIN else (results,)
     if entry.contender.is_torch:
         import torch
 
@@ -41,19 +43,11 @@ def step(entry: Entry[Case], case: Case, arrays: Tensors) -> tuple[Tensor, ...]:
     return (output, *of_tokens, *of_weights.values())
 
 
-def _to_torch(array: jax.Array) -> Tensor:
-    import torch
-
-    if array.dtype == FP8:  # which older versions of DLPack lack
-        return _to_torch(array.view("uint8").block_until_ready()).view(torch.float8_e4m3fn)
-    return torch.from_dlpack(array)
-
-
 def bind(entry: Entry[Case], case: Case, arrays: Arrays) -> Callable[[], tuple[Tensor, ...]]:
     if entry.program is not None:
         return partial(entry.program.result(), arrays)
     names = (*TOKENS, "cotangent", "offsets", *(f"{name}_descale" for name in TOKENS))
-    tensors = {name: _to_torch(arrays[name]) for name in names if name in arrays}
+    tensors = {name: to_torch(arrays[name]) for name in names if name in arrays}
     if entry.mode == "training":
         for name in TOKENS:
             tensors[name].requires_grad_()
@@ -90,7 +84,7 @@ class Measurement:
             for mode in modes
             if mode in case.modes
             for contender in contenders
-            if mode in contender.modes and contender.takes(case, device.platform)
+            if mode in contender.modes
         ]
         later = partial(compile_later, pool, device)
         shapes = jax.eval_shape(case.inputs)
@@ -134,14 +128,18 @@ class Measurement:
         results = bind(entry, self.case, {**arrays, "cotangent": arrays["sparse_cotangent"]})()
         entry.finish(results)
         if entry.program is None:
-            results = tuple(jax.dlpack.from_dlpack(x.detach().contiguous()) for x in results)
+            results = tuple(map(from_torch, results))
         else:
             memory = entry.program.result().memory_analysis()
             entry.result["temporary_bytes"] = memory.temp_size_in_bytes
         if entry.contender.name == PLAIN:  # which solves another problem, checked in the grid
             return
-        actual = self._sample(arrays, results[: len(RESULTS)])["tokens"][: len(results)]
+        count = 1 if entry.mode == "forward" else len(RESULTS)
+        parts = self._sample(arrays, results[:count])
+        actual = parts["tokens"][:count]
         errors = relative_errors(actual, expected.results)
+        if self.case.return_max_logits:
+            errors["max_logits"] = check.max_logits_error(self.case, parts, np.asarray(results[1]))
         entry.record_errors(errors, expected.limits)
         if expected.unquantised:
             errors = relative_errors(actual, expected.unquantised)

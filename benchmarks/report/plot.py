@@ -23,7 +23,7 @@ def plot(records: Sequence[Record], path: Path) -> None:
     panels = figure.subplots(len(MODES), len(sizes), sharey=True, squeeze=False)
     legend = {}
     for mode, row in zip(MODES, panels, strict=True):
-        row[0].set_ylabel(unit_of("grid")[0])
+        row[0].set_ylabel(unit_of(records[0])[0])
         for size, panel in zip(sizes, row, strict=True):
             shown = [record for record in records if record["case"]["head_size"] == size]
             names = contenders_of(shown, mode)

@@ -27,6 +27,8 @@ BESIDE_PEERS = (
     ("Portable kernels, beside FA2", "portable", ""),
     ("Decode, long calls", "decode", "Forward"),
     ("Decode, short calls", "decode", "Microseconds"),
+    ("Decode, a cache for each layer", "layers", ""),
+    ("A latent cache, beside FlashMLA", "latent", ""),
     ("FP8", "fp8", ""),
     ("float32, beside `jax.nn`", "float32", ""),
     ("CPU", "cpu", ""),
@@ -37,8 +39,13 @@ BESIDE_OURSELVES = (
     ("Wide logits, over narrow: other kernels", "spread-kernels", ""),
     ("Wide logits, over narrow: decode", "spread-decode", ""),
     ("Paged prefill, over contiguous", "prefill", ""),
+    ("A tree of drafts, over a chain", "tree", ""),
+    ("`batch_invariant`, over the default", "invariant", ""),
+    ("`return_max_logits`, over the default", "max-logits", ""),
     ("CPU, a function over none", "cpu-functions", ""),
 )
+# These give our speeds themselves, since they may have no peer.
+ALONE = (("Head sizes above 256", "head-512"), ("A latent cache", "latent"))
 
 
 class Ratio(NamedTuple):
@@ -110,6 +117,18 @@ def _means(page: str) -> Iterator[str]:
             yield f"- {header[0].split(',')[0]}, the grid's geometric mean: {', '.join(parts)}."
 
 
+def _own_speeds(page: str) -> Iterator[str]:
+    for label, suite in ALONE:
+        parts = []
+        for header, rows in tables_in(read(page, start_of(suite))):
+            mode, _, unit = header[0].partition(", ")
+            cells = [row[header.index(OURS)] for row in rows] if unit and OURS in header else []
+            if speeds := [float(cell) for cell in cells if cell[:1].isdigit()]:
+                parts.append(f"{_span(speeds, ',.0f')} {unit} ({mode.lower()})")
+        if parts:
+            yield f"- {_link(page, label, suite)}: {', '.join(parts)}."
+
+
 def _errors(page: str) -> Iterator[str]:
     outputs: list[float] = []
     gradients: list[float] = []
@@ -133,4 +152,5 @@ def summary(page: str) -> str:
         f"Measured on: {'; '.join(machines)}."
     )
     tables = [table.markdown() for table in (_peers_table(page), _own_table(page)) if table.rows]
-    return "\n\n".join(["\n".join([*_means(page), *_errors(page)]), legend, *tables])
+    bullets = "\n".join([*_means(page), *_own_speeds(page), *_errors(page)])
+    return "\n\n".join([bullets, legend, *tables])

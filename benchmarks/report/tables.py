@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.core.contender import MODES, OURS
+from benchmarks.core.contender import FP8_CACHE, MODES, OURS
 from benchmarks.core.errors import RESULTS
 from benchmarks.core.records import (
     Record,
@@ -40,7 +40,7 @@ def speed_table(records: Sequence[Record], mode: str) -> Table:
         found = [ratios(records, mode, name) for name in names]
         for label, reduce in (("Geometric mean", statistics.geometric_mean), ("Lowest", min)):
             rows.append([f"**{label}**", *(f"**{reduce(x):.2f}x**" if x else "" for x in found)])
-    return Table([f"{mode.capitalize()}, {unit_of(suite)[0]}", *names], rows)
+    return Table([f"{mode.capitalize()}, {unit_of(records[0])[0]}", *names], rows)
 
 
 def spread_table(records: Sequence[Record]) -> Table:
@@ -53,7 +53,7 @@ def spread_table(records: Sequence[Record]) -> Table:
             if base and found and spread != spreads[0]:
                 cells[spread] += f" ({found / base:.2f}x)"
         rows.append([kernel, *cells.values()])
-    unit = unit_of(records[0]["suite"])[0]
+    unit = unit_of(records[0])[0]
     return Table([f"Forward, {unit}", *(f"Spread {spread}" for spread in spreads)], rows)
 
 
@@ -120,11 +120,22 @@ def model_table(records: Sequence[Record]) -> Table:
     return Table(["Training", *header], rows)
 
 
+def _is_timed_in(record: Record, mode: str) -> bool:
+    return bool(results_of(record, mode)) or "failure" in record
+
+
 def _speed_tables(suite: str, records: Sequence[Record]) -> list[Table]:
     if suite == "model":
         return [model_table(records)]
     single = [record for record in records if record["case"].get("calls", 1) == 1]
-    parts = [speed_table(single, mode) for mode in MODES if contenders_of(single, mode)]
+    parts = []
+    for unit in dict.fromkeys(map(unit_of, single)):
+        alike = [record for record in single if unit_of(record) == unit]
+        parts += [
+            speed_table([record for record in alike if _is_timed_in(record, mode)], mode)
+            for mode in MODES
+            if contenders_of(alike, mode)
+        ]
     if chained := [record for record in records if record not in single]:
         parts.append(latency_table(chained))
     if suite in ("cpu", "float32"):
@@ -142,13 +153,17 @@ def tables(suite: str, records: Sequence[Record]) -> str:
     found = []
     if timed := [record for record in records if record not in exact]:
         found = _speed_tables(suite, timed)
-        source += " In brackets, jaxflash's speed over that "
-        source += "row's." if suite == "model" else "column's."
-        if suite == "decode":
+        if suite == "model":
+            source += " In brackets, jaxflash's speed over that row's."
+        elif any(len(contenders_of(timed, mode)) > 1 for mode in MODES):
+            source += " In brackets, jaxflash's speed over that column's."
+        if FP8_CACHE in contenders_of(timed, "forward"):
             source += " For the FP8 cache, its speed over that of jaxflash in bfloat16."
     if exact:
         found += [fp8_accuracy_table(exact)] if suite == "fp8" else map(accuracy_table, exact)
     parts = [table.markdown() for table in found]
+    if absent := dict.fromkeys(name for record in records for name in record.get("absent", ())):
+        parts.append(f"Not installed, or did not load: {', '.join(absent)}.")
     if any(WRONG_MARK in part for part in parts):
         parts.append(f"{WRONG_MARK} The peer's results failed the check.")
     return "\n\n".join([source, *parts])

@@ -2,17 +2,19 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
+import jaxflash
 from benchmarks import run
 from benchmarks.activations import recording, smollm
 from benchmarks.core import timing
 from benchmarks.core.cases import FP8, TOKENS
 from benchmarks.core.contender import CONTIGUOUS, FP8_CACHE, OURS, PLAIN
-from benchmarks.core.records import results_of, speed
+from benchmarks.core.records import is_wrong, results_of, speed
 from benchmarks.dense.cases import SUITES, Case
 from benchmarks.dense.contenders import JAXFLASH, PEERS
 from benchmarks.model import __main__ as model
@@ -20,10 +22,11 @@ from benchmarks.model import measure as training
 from benchmarks.model.gpt import GPT
 from benchmarks.paged.cases import PAGED_SUITES, PagedCase
 from benchmarks.paged.contenders import PAGED_CONTENDERS
+from benchmarks.paged.measure import chain
 from benchmarks.report import __main__ as report
-from benchmarks.report.page import SUMMARY, read
+from benchmarks.report.page import SUMMARY, read, start_of, tables_in
 from benchmarks.report.ratios import ratio_lines
-from benchmarks.report.summary import BESIDE_OURSELVES, BESIDE_PEERS, summary
+from benchmarks.report.summary import ALONE, BESIDE_OURSELVES, BESIDE_PEERS, summary
 from benchmarks.report.tables import tables
 
 # Optimising the code that draws the inputs would take far longer than running it.
@@ -44,7 +47,9 @@ def shrink(case):
         queries = tuple(count if count < 100 else count // 100 for count in case.queries)
         contexts = tuple(min(context // 40 + 1, 256) for context in case.contexts)
         sizes = dict(queries=queries[:6], contexts=contexts[:6], calls=min(case.calls, 3))
-        return replace(case, heads=8, head_size=32, **sizes)
+        if case.value_size:
+            return replace(case, **sizes | dict(queries=queries[:2], contexts=contexts[:2]))
+        return replace(case, heads=2 * case.group, head_size=32, **sizes)
     if case.layer is not None:
         return replace(case, batch=2, length=300)
     documents = case.documents and (200, 70, 30)
@@ -76,6 +81,27 @@ def test_cudnn_takes_unequal_head_sizes_through_pytorch_alone():
         assert [peer.name for peer in PEERS if peer.takes(case, "gpu")] == ["cuDNN-PyTorch", "FA3"]
 
 
+@pytest.mark.parametrize(
+    ("suite", "peers"),
+    [
+        ("head-512", set()),
+        ("latent", {FP8_CACHE, CONTIGUOUS, "FlashMLA"}),
+        ("layers", {"cuDNN"}),
+        ("tree", {PLAIN}),
+        ("invariant", {PLAIN}),
+        ("max-logits", {PLAIN}),
+        ("jvp", {"jax.nn"}),
+        ("bias-gradient", {"cuDNN", "jax.nn"}),
+        ("float32", {"jax.nn", "jax.nn-TF32"}),
+        ("head-192", {"cuDNN", "cuDNN-PyTorch", "FA2", "FA3", "FA3-full"}),
+    ],
+)
+def test_who_is_timed_on_a_gpu(suite, peers):
+    gpu, options = SimpleNamespace(platform="gpu"), run.parse([])
+    each = [run.contenders_for(case, gpu, options) for case in run.ALL_SUITES[suite]]
+    assert {one.name for contenders in each for one in contenders} == {OURS, *peers}
+
+
 def test_the_page_has_a_place_for_each_suite():
     page = (report.DOCS / "performance.md").read_text()
     assert [suite for suite in run.ALL_SUITES if f"<!-- benchmark {suite} -->" not in page] == []
@@ -84,7 +110,7 @@ def test_the_page_has_a_place_for_each_suite():
 def test_the_pages_summary_is_that_of_its_tables():
     page = (report.DOCS / "performance.md").read_text()
     assert read(page, SUMMARY) == summary(page)
-    summarised = {suite for _, suite, _ in (*BESIDE_PEERS, *BESIDE_OURSELVES)}
+    summarised = {row[1] for row in (*BESIDE_PEERS, *BESIDE_OURSELVES, *ALONE)}
     assert summarised == {*run.ALL_SUITES, "model"} - {"accuracy"}
 
 
@@ -297,6 +323,71 @@ def test_a_cache_counts_visible_pairs_and_cached_tokens():
     case = PagedCase("", contexts=(5, 3), queries=(2, 3), heads=4, group=2, head_size=8)
     assert case.flops("forward") == 4 * 4 * 8 * (4 + 5 + 1 + 2 + 3)
     assert case.cache_bytes() == 2 * 8 * 2 * 8 * 2
+    latent = replace(case, value_size=6)
+    assert latent.flops("forward") == case.flops("forward") * (8 + 6) / 16
+    assert latent.cache_bytes() == case.cache_bytes() / 2
+
+
+def test_each_layer_reads_buffers_of_its_own():
+    case = shrink(PAGED_SUITES["layers"][0])
+    arrays = jax.jit(case.inputs, compiler_options=QUICK)()
+    caches = {name: x for name, x in arrays.items() if name.startswith(("key", "value"))}
+    assert len({x.unsafe_buffer_pointer() for x in caches.values()}) == 2 * case.calls
+
+    first, last = chain(PAGED_CONTENDERS[0], case, arrays | {"value_2": arrays["value"] * np.nan})
+    assert np.isfinite(first).all() and np.isnan(last).all()
+
+
+def test_large_heads_and_serving_are_checked_and_reported(device, tmp_path):
+    chosen = {
+        "head-512": [2],
+        "latent": [0, 5],
+        "tree": [1],
+        "invariant": [0, 3],
+        "max-logits": [0],
+    }
+    cases = [(suite, run.ALL_SUITES[suite][i]) for suite, some in chosen.items() for i in some]
+    saved, page = tmp_path / "run.json", tmp_path / "page.md"
+    records = measure(cases, device, saved)
+    assert [run.failures(record) for record in records] == [[]] * len(cases)
+    assert results_of(records[-1], "forward")[OURS]["errors"]["max_logits"] < 1e-2
+    page.write_text((report.DOCS / "performance.md").read_text())
+    report.main([str(saved), "--page", str(page)])
+    text = page.read_text()
+
+    def titles(suite):
+        return [table.header[0] for table in tables_in(read(text, start_of(suite)))]
+
+    assert titles("latent") == ["Forward, GB/s", "Forward, TFLOP/s"]
+    assert titles("invariant") == ["Forward, TFLOP/s", "Training, TFLOP/s", "Forward, GB/s"]
+    ours, plain = (results_of(records[3], "forward")[name]["seconds"] for name in (OURS, PLAIN))
+    assert f"(#a-tree-of-drafts) | {plain / ours:.2f} |" in read(text, SUMMARY)
+    assert "- [A latent cache](#a-latent-cache): " in read(text, SUMMARY)
+
+
+def test_a_tree_without_its_mask_and_wrong_largest_logits_are_noticed(
+    device, tmp_path, monkeypatch
+):
+    def with_the_residual(case, arrays, *tokens):
+        return jaxflash.dot_product_attention(*tokens, is_causal=True, return_residual=True)
+
+    ours, plain = PAGED_CONTENDERS[:2]
+    monkeypatch.setattr(run, "PAGED_CONTENDERS", [replace(ours, attend=plain.attend)])
+    monkeypatch.setattr(run, "JAXFLASH", replace(JAXFLASH, attend=with_the_residual))
+    cases = [(suite, run.ALL_SUITES[suite][0]) for suite in ("tree", "max-logits")]
+    records = measure(cases, device, tmp_path / "run.json")
+    assert [is_wrong(record["results"][0]) for record in records] == [True, True]
+    assert records[1]["results"][0]["errors"]["output"] < 1e-2
+
+
+def test_a_peer_that_does_not_load_is_recorded_as_absent(device, tmp_path, monkeypatch, capsys):
+    ours = PAGED_CONTENDERS[0]
+    broken = replace(ours, name="jax.nn", probe="raise OSError('undefined symbol')")
+    monkeypatch.setattr(run, "PAGED_CONTENDERS", [ours, broken])
+    (record,) = measure([("decode", PAGED_SUITES["decode"][5])], device, tmp_path / "run.json")
+    assert (run.failures(record), record["absent"]) == ([], ["jax.nn"])
+    assert "jax.nn does not load: OSError: undefined symbol" in capsys.readouterr().out
+    assert tables("decode", [record]).endswith("Not installed, or did not load: jax.nn.")
 
 
 def test_inference_is_checked_and_reported_from_several_runs(device, tmp_path):
