@@ -371,13 +371,15 @@ def window(value: Any, sequences: int | None = None) -> tuple[int, int, jax.Arra
             traced[index] = _traced_side(side)
         elif side is not None:
             known[index] = _known_side(side, value)
-    sides = [traced.get(index, np.int32(_INT32.max)) for index in range(2)]
-    return known[0], known[1], _stack_sides(*sides) if traced else None
+    return known[0], known[1], _stack_sides(traced.get(0), traced.get(1)) if traced else None
 
 
 @jax.jit
-def _stack_sides(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.stack(jnp.broadcast_arrays(left, right), -1)
+def _stack_sides(*given: jax.Array | None) -> jax.Array:
+    """None is an open side."""
+    sides = [jnp.int32(_INT32.max) if side is None else _as_side(side) for side in given]
+    zeros = jnp.zeros_like(sides[0] + sides[1])  # with the shape and the sharding of both
+    return jnp.stack([side + zeros for side in sides], -1)
 
 
 def _has_several(side: object) -> bool:
@@ -389,7 +391,7 @@ def _side_of_each(side: object, sequences: int) -> jax.Array:
         _refuse_negative_side(host)
     array = real_array("local_window_size", side)
     check_shape("a side of local_window_size", array, {"[]": (), "[B]": (sequences,)})
-    return _as_side(array)
+    return array
 
 
 def _refuse_negative_side(window: object) -> NoReturn:
@@ -416,7 +418,7 @@ def _traced_side(side: object) -> jax.Array:
             f"each side of local_window_size must be a number or None, got shape {side.shape}. "
             "For a window that differs between batch entries, use jax.vmap."
         )
-    return _as_side(side).reshape(())
+    return side.reshape(())
 
 
 def _as_side(side: jax.Array) -> jax.Array:

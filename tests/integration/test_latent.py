@@ -52,6 +52,14 @@ def test_an_eager_call_takes_a_list_as_a_side():
     assert_right(attention()(call | dict(left=call["left"].tolist())), call)
 
 
+def test_an_eager_call_passes_the_transfer_guard():
+    call = problem()
+    arrays = jax.device_put(call)
+    with jax.transfer_guard("disallow"):
+        actual = attention()(arrays)
+    assert_right(actual, call)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_the_cache_goes_to_the_kernel_whole_and_once(platform):
     call = problem(size=32)
@@ -102,6 +110,7 @@ def test_export_with_symbolic_sizes(backend, queries):
 def test_heads_and_the_batch_split_with_no_collective(backend, key_heads, queries, kind):
     call, mesh = problem(queries, key_heads=key_heads), make_mesh(kind, x=2, y=4)
     specs = dict(query=P("x", None, "y") if queries == 2 else P(None, "y"))
+    specs["left"] = P("x") if queries == 2 else P()
     specs["key_cache"] = P(None, None, "y") if key_heads > 1 else P()
     arrays = {n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in call.items()}
     compiled = jax.jit(attention(backend)).lower(arrays).compile()

@@ -122,6 +122,7 @@ class Served:
     def in_a_packed_row(self):
         first, second, after = (self.between(1, 140) for _ in range(3))
         ids = runs((first, second, self.length, after))[0]
+        ids[ids == 1] = self.random.choice([1, -1])  # another document, or padding
         found = self.dense(*self.among(first + second, after), segment_ids=ids)
         return self.positions, [x[ids == 2] for x in found]
 
@@ -156,8 +157,11 @@ class Served:
             caches.append(cache.astype(stored or cache.dtype))
         if value_size := self.setting.value_size:
             caches[1], options["value_size"] = None, value_size
-        sequences = tables[list(owners)], int32(*contexts)
-        return self.call(jaxflash.paged_attention, query, *caches, *sequences, **options)
+        tables, contexts = tables[list(owners)], int32(*contexts)
+        if query.ndim == 4 and (window := self.options.get("local_window_size")):
+            left_behind = (contexts - query.shape[1] - window[0]) // page_size
+            tables[np.arange(count) < left_behind[:, None]] = -1
+        return self.call(jaxflash.paged_attention, query, *caches, tables, contexts, **options)
 
     def prefilled(self, **options):
         query = self.tokens[0][None]
