@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from tests.support import mods, paging
-from tests.support.cases import BF16, F32, check, tokens
+from tests.support.cases import BF16, F32, check, int32, tokens
 from tests.support.programs import lowered_text, make_mesh, native_calls
 
 QKV = tokens(F32, queries=400, heads=4, key_heads=2, size=16)
@@ -66,3 +66,12 @@ def test_a_gpus_paged_call_is_padded_to_stay_on_the_tensor_cores(shape, size, va
     assert native.operands["query"] == f"2x1x4x{size}xbf16"
     assert native.results["output"] == f"2x1x4x{value_size}xbf16"
     assert jax.eval_shape(function).shape[-1] == shape.get("value_size", shape["size"])
+
+
+def test_varlen_keeps_its_flags_on_the_way_to_a_gpus_paged_kernels():
+    query, key, value = (x[0] for x in tokens(BF16, queries=5, keys=200, size=20))
+    flags = dict(is_causal=True, batch_invariant=True, return_max_logits=True)
+    function = functools.partial(jaxflash.varlen_attention, **flags)
+    (native,) = native_calls(lowered_text(function, query, key, value, *[int32(0, 2, 5)] * 2))
+    assert (native.kind, native.attributes["batch_invariant"]) == ("paged", "true")
+    assert native.results["max_logits"] == "1x2x5xf32"

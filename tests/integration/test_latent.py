@@ -71,6 +71,7 @@ def test_the_cache_goes_to_the_kernel_whole_and_once(platform):
     assert set(makers) <= {"broadcast_in_dim", "reshape"}
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.covering
 @off_the_gpu
 @each_form
@@ -86,7 +87,7 @@ def test_vmap(backend, queries, mapped):
         assert_right({name: array[index] for name, array in actual.items()}, call)
 
 
-@pytest.mark.covering
+@pytest.mark.usual("dense-cpu", "ragged-cpu")
 @off_the_gpu
 @each_form
 def test_export_with_symbolic_sizes(backend, queries):
@@ -101,7 +102,7 @@ def test_export_with_symbolic_sizes(backend, queries):
     assert_right(jax.export.export(function, platforms=platforms)(types).call(call), call)
 
 
-@pytest.mark.usual("auto-1-ragged", on="xla")
+@pytest.mark.usual("auto-1-ragged", "explicit-1-dense-cpu", "auto-4-cpu")
 @off_the_gpu
 @pytest.mark.parametrize(
     ("key_heads", "queries"), [(1, 2), (1, (3, 0, 1, 4)), (4, 2)], ids=["1-dense", "1-ragged", "4"]

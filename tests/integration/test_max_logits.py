@@ -35,6 +35,7 @@ def test_they_follow_the_log_sum_exp_with_no_batch_axis_too():
     assert_all_close(actual, expect(*(x[:1] for x in QKV), is_causal=True))
 
 
+@pytest.mark.exhaustive(on="xla")
 @off_the_gpu
 def test_they_are_constants_to_every_derivative(backend):
     attend = attention(implementation=backend)

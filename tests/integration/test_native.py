@@ -152,8 +152,9 @@ RAGGED = dict(query=("1TNH", F32), query_starts=("3", INT32))
 PAGED = {
     **{
         f"{name} is missing": operands(**{name: None})
-        for name in ("query", "key_cache", "value_cache", "block_tables", "context_lengths")
+        for name in ("query", "key_cache", "block_tables", "context_lengths")
     },
+    "with no value_cache, the output's size 16 must not exceed": operands(value_cache=None),
     "takes no operand named 'key'": operands(key=("BSKH", F32)),
     "takes no operand named 'bias'": operands(bias=("1111", F32)),
     "takes no result named 'lse_remainder'": results(lse_remainder=("BNT", F32)),

@@ -265,6 +265,7 @@ def test_a_long_context(backend, name):
 
 
 @pytest.mark.heavy
+@pytest.mark.usual("odd")
 @settings(cpu="odd latent", sm90="plain")
 def test_an_fp8_cache(backend, name):
     served, options = Served(backend, SETTINGS[name], 0, length=300), dict(stored=FP8)

@@ -40,7 +40,7 @@ def test_the_largest_sizes(backend):
     check(backend, *inputs, is_causal=True, query_offset=30)
 
 
-@pytest.mark.usual("(320, 264)", "(257, 301)")
+@pytest.mark.usual("(257, 301)")
 @on_each_fast_kernel
 @pytest.mark.parametrize(
     "sizes", [(512, 512), (576, 512), (320, 264), (512, 64), (128, 512), (257, 301)], ids=str
@@ -50,7 +50,7 @@ def test_sizes(backend, dtype, sizes):
     check(backend, *inputs, is_causal=True, query_offset=68)
 
 
-@pytest.mark.usual("xla-bfloat16", on="xla")
+@pytest.mark.usual("cpu-bfloat16", "cpu-float32", "xla-bfloat16")
 @on_each_dtype
 def test_dtypes(backend, dtype):
     check(backend, *large(dtype, (576, 512), batch=1))

@@ -47,7 +47,7 @@ def test_128_heads(backend, dtype, queries, is_fp8):
     check(backend, latent(dtype, **shape, is_fp8=is_fp8))
 
 
-@pytest.mark.usual("6-2")
+@pytest.mark.usual("6-2-True-cpu")
 @on_each_fast_kernel
 @pytest.mark.parametrize(("heads", "key_heads", "is_fp8"), [(6, 2, True), (3, 3, False)])
 def test_several_key_heads(backend, dtype, heads, key_heads, is_fp8):
@@ -66,7 +66,7 @@ def test_other_dtypes(backend, dtype):
     check(backend, latent(dtype, heads=2))
 
 
-@pytest.mark.usual("cpu")
+@pytest.mark.usual("(64, 64)-cpu", "(72, 20)-cpu")
 @on_each_fast_kernel
 @pytest.mark.parametrize("sizes", [(64, 64), (192, 128), (320, 256), (72, 20)], ids=str)
 def test_other_sizes(backend, dtype, sizes):

@@ -62,6 +62,7 @@ def test_all_logits_far_below_zero(backend, dtype):
     assert check(backend, -abs(query), abs(key), value, wrt=(), **options)["max_logits"].max() < -30
 
 
+@pytest.mark.exhaustive(on="xla")
 @on_the_best_kernels
 def test_functions(backend, dtype):
     inputs, arrays = tokens(dtype, queries=140, keys=160), mods.captured(2, 2, 160)

@@ -41,7 +41,7 @@ def test_windows_beside_other_options(backend, dtype):
     check(backend, problem(dtype, **FORMS["dense"], is_fp8=True), **options)
 
 
-@pytest.mark.usual("ragged", on="xla")
+@pytest.mark.exhaustive(on="xla")
 @on([("cpu", F32), ("sm90", BF16), ("xla", F32)])
 @each_form
 def test_a_negative_side_spoils_only_its_sequence(backend, dtype, form):
@@ -54,7 +54,7 @@ def test_a_negative_side_spoils_only_its_sequence(backend, dtype, form):
         np.testing.assert_array_equal(bad[name].astype(F32), expected)
 
 
-@pytest.mark.usual("16", on="xla")
+@pytest.mark.exhaustive(on="xla")
 @on([("cpu", F32), ("sm90", BF16), ("xla", F32)])
 @pytest.mark.parametrize("drafts", [16, (5, 1, 40)], ids=["16", "ragged"])
 def test_a_tree_for_each_sequence(backend, dtype, drafts):
