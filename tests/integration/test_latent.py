@@ -87,7 +87,7 @@ def test_vmap(backend, queries, mapped):
         assert_right({name: array[index] for name, array in actual.items()}, call)
 
 
-@pytest.mark.usual("dense-cpu", "ragged-cpu")
+@pytest.mark.exhaustive(on="xla")
 @off_the_gpu
 @each_form
 def test_export_with_symbolic_sizes(backend, queries):
@@ -102,7 +102,7 @@ def test_export_with_symbolic_sizes(backend, queries):
     assert_right(jax.export.export(function, platforms=platforms)(types).call(call), call)
 
 
-@pytest.mark.usual("auto-1-ragged", "explicit-1-dense-cpu", "auto-4-cpu")
+@pytest.mark.usual("auto-1-ragged", "cpu-explicit-1-dense", "cpu-auto-4")
 @off_the_gpu
 @pytest.mark.parametrize(
     ("key_heads", "queries"), [(1, 2), (1, (3, 0, 1, 4)), (4, 2)], ids=["1-dense", "1-ragged", "4"]
