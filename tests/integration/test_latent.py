@@ -52,6 +52,14 @@ def test_an_eager_call_takes_a_list_as_a_side():
     assert_right(attention()(call | dict(left=call["left"].tolist())), call)
 
 
+def test_an_eager_call_passes_the_transfer_guard():
+    call = problem()
+    arrays = jax.device_put(call)
+    with jax.transfer_guard("disallow"):
+        actual = attention()(arrays)
+    assert_right(actual, call)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_the_cache_goes_to_the_kernel_whole_and_once(platform):
     call = problem(size=32)
@@ -63,6 +71,7 @@ def test_the_cache_goes_to_the_kernel_whole_and_once(platform):
     assert set(makers) <= {"broadcast_in_dim", "reshape"}
 
 
+@pytest.mark.exhaustive(on="xla")
 @pytest.mark.covering
 @off_the_gpu
 @each_form
@@ -78,7 +87,7 @@ def test_vmap(backend, queries, mapped):
         assert_right({name: array[index] for name, array in actual.items()}, call)
 
 
-@pytest.mark.covering
+@pytest.mark.exhaustive(on="xla")
 @off_the_gpu
 @each_form
 def test_export_with_symbolic_sizes(backend, queries):
@@ -93,7 +102,7 @@ def test_export_with_symbolic_sizes(backend, queries):
     assert_right(jax.export.export(function, platforms=platforms)(types).call(call), call)
 
 
-@pytest.mark.usual("auto-1-ragged", on="xla")
+@pytest.mark.usual("auto-1-ragged", "cpu-explicit-1-dense", "cpu-auto-4")
 @off_the_gpu
 @pytest.mark.parametrize(
     ("key_heads", "queries"), [(1, 2), (1, (3, 0, 1, 4)), (4, 2)], ids=["1-dense", "1-ragged", "4"]
@@ -102,6 +111,7 @@ def test_export_with_symbolic_sizes(backend, queries):
 def test_heads_and_the_batch_split_with_no_collective(backend, key_heads, queries, kind):
     call, mesh = problem(queries, key_heads=key_heads), make_mesh(kind, x=2, y=4)
     specs = dict(query=P("x", None, "y") if queries == 2 else P(None, "y"))
+    specs["left"] = P("x") if queries == 2 else P()
     specs["key_cache"] = P(None, None, "y") if key_heads > 1 else P()
     arrays = {n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in call.items()}
     compiled = jax.jit(attention(backend)).lower(arrays).compile()
