@@ -49,7 +49,7 @@ class Compiler:
 
     @functools.cached_property
     def _headers(self) -> dict[str, str]:
-        paths = [*self._folder.glob("core/*.h"), *self._folder.glob("cuda/kernels/*/*.*h")]
+        paths = [*self._folder.glob("core/*.h"), *self._folder.glob("cuda/kernels/**/*.*h")]
         if not paths:
             raise nvrtc.CompilerError(
                 f"{self._folder} lacks the kernels' headers. Install jaxflash again."
