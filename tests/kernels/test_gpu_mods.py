@@ -247,6 +247,16 @@ def test_blocks_grow_with_a_long_sequence(backend):
     assert_rows_close(actual, rows, *arrays, cotangent, local_window_size=300)
 
 
+@pytest.mark.parametrize(("backend", "size"), [("sm80", 64), ("sm80", 320), ("sm90", 320)])
+def test_few_queries_whose_heads_see_different_runs(backend, size):
+    def sees(b, h, q_idx, kv_idx):
+        return (kv_idx < 100 * h) | (q_idx - kv_idx < 700) & (kv_idx != 2000)
+
+    inputs = tokens(BF16, batch=1, queries=3, keys=2500, heads=6, key_heads=1, size=size)
+    actual = run(backend, *inputs, wrt=(), query_offset=2497, mask_mod=sees)
+    assert_all_close(actual, expect(*inputs, mask=sees(*np.ogrid[:1, :6, 2497:2500, :2500])))
+
+
 @pytest.mark.backends("sm80")
 def test_few_queries_on_many_keys(backend):
     table, keeps = captured(2, 4, 2100)

@@ -220,7 +220,9 @@ def check(served, *ways):
 @pytest.mark.heavy
 @pytest.mark.usual("0-cpu-window", "0-cpu-scores", "0-cpu-float32", "0-cpu-latent")
 @settings(
-    cpu=" ".join(SETTINGS), sm90="plain window scores float32 large latent", sm80="plain odd latent"
+    cpu=" ".join(SETTINGS),
+    sm90="plain window scores float32 large latent",
+    sm80="plain odd float32 latent",
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_every_way_gives_the_same_bits(backend, name, seed):
@@ -234,7 +236,7 @@ def test_every_way_gives_the_same_bits(backend, name, seed):
 
 @pytest.mark.emulate
 @pytest.mark.sanitize
-@settings(sm90="plain", sm80="plain")
+@settings(sm90="plain", sm80="plain float32")
 def test_a_short_sequence(backend, name):
     check(Served(backend, SETTINGS[name], 0, length=150), "in_a_packed_row", "in_chunks")
 

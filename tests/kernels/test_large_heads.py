@@ -79,6 +79,17 @@ def test_every_option_in_other_dtypes(backend, dtype):
     check(backend, query, key, value, wrt=gradients_of(options), **options)
 
 
+@pytest.mark.emulate
+@pytest.mark.sanitize
+@pytest.mark.small_tiles
+@on([("sm80", BF16), ("sm80", F16)])
+def test_the_tiles_for_less_shared_memory(backend, dtype):
+    query, key, value = large(dtype, (576, 512), queries=40, keys=70)
+    options = options_for("everything", query, key)
+    wrt = [name for name in gradients_of(options) if name != "alibi_slopes"]  # which is plain JAX
+    check(backend, query, key, value, wrt=wrt, **options)
+
+
 @on_each_fast_kernel
 def test_functions(backend, dtype):
     inputs, arrays = large(dtype), mods.captured(2, 2, 140)

@@ -30,6 +30,24 @@ def test_decoding_beside_prefill(backend, is_fp8):
     check(backend, latent(BF16, contexts=(70, 40), queries=(1, 20), heads=2, is_fp8=is_fp8))
 
 
+@pytest.mark.sanitize
+@pytest.mark.backends("sm80")
+@pytest.mark.parametrize(
+    ("dtype", "cache"),
+    [(BF16, "own"), (BF16, "fp8"), (F16, "own"), (F16, "latent"), (F32, "latent"), (F64, "own")],
+    ids=str,
+)
+def test_the_other_portable_decoding_kernels(backend, dtype, cache):
+    kind = dict(is_latent=cache == "latent", is_fp8=cache == "fp8")
+    check(backend, latent(dtype, "drafts", heads=2, size=560, value_size=400, **kind))
+
+
+@pytest.mark.small_tiles
+@pytest.mark.backends("sm80")
+def test_prefill_with_less_shared_memory(backend):
+    check(backend, latent(BF16, heads=2, page_size=4))
+
+
 @pytest.mark.usual("decode-same-cpu", "drafts-fp8-cpu", "prefill-same-cpu", "ragged-fp8-xla")
 @on_each_fast_kernel
 @each_cache
@@ -104,6 +122,14 @@ def test_indices_out_of_range(backend, dtype):
     tables, pages = call["block_tables"], len(call["key_cache"])
     tables[:2, 1], tables[:2, 8], tables[4] = (-1, pages), (2**31 - 1, -(2**31)), -1
     check(backend, call, cu_seqlens_q=int32(-3, 2, 72, 9, 74, 75, 77))
+
+
+@pytest.mark.sanitize
+@pytest.mark.backends("sm80")
+def test_an_invariant_call_in_float32_with_missing_pages(backend):
+    call = latent(F32, heads=2, size=72, value_size=22, is_fp8=True)
+    call["block_tables"][[0, 2], 1] = -1, len(call["key_cache"])
+    check(backend, call, batch_invariant=True)
 
 
 @pytest.mark.heavy
