@@ -51,4 +51,21 @@ JAXFLASH_DEVICE bool add_mask_flags(const Mask& mask, const Plan& plan, const Ti
   return true;
 }
 
+// With `kIsInvariant`, queries take part only in tiles that start at their origin, or a whole
+// number of tiles after it. So an item has a run of tiles for each remainder, or "phase", among its
+// queries. Gives the first from `least` on, or else `kColumns`. A whole warp calls this.
+template <int kColumns>
+JAXFLASH_DEVICE int next_phase(const Mask& mask, const Plan& plan, int b, Interval queries,
+                               int least) {
+  if (!kIsInvariant || !plan.query_spans) return least == 0 ? 0 : kColumns;
+  int found = kColumns;
+#pragma unroll 1
+  for (int query = queries.begin + lane_index(); query < queries.end; query += kWarpSize) {
+    const RowSpan span = plan.span<Side::kQueries>(mask, b, query);
+    const int phase = span.origin % kColumns;
+    if (!span.columns.empty() && phase >= least) found = smaller(found, phase);
+  }
+  return __reduce_min_sync(kAllLanes, found);
+}
+
 }  // namespace jaxflash::cuda

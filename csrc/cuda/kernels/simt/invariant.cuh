@@ -5,7 +5,6 @@
 #include "cuda/kernels/common/elements.cuh"
 #include "cuda/kernels/simt/stage.cuh"
 #include "cuda/kernels/simt/tile_iterator.cuh"
-#include "cuda/kernels/tile/item_tiles.cuh"
 
 namespace jaxflash::cuda::simt {
 
@@ -32,13 +31,11 @@ class InvariantTiles {
  private:
   static constexpr int kColumns = Tile<Real>::kColumns;
   using Run = TileIterator<Real, Side::kQueries>;
-  using Phases = ItemTiles<Side::kQueries, Tile<Real>::kRows, kColumns, true, true>;
 
   JAXFLASH_DEVICE Run run_of(int phase) const { return {mask_, plan_, b_, rows_.begin, phase}; }
 
   JAXFLASH_DEVICE Visit first_after(int head, int phase) const {
-    while ((phase = Phases::next_phase(mask_, plan_, {b_, head, rows_.begin}, phase + 1)) <
-           kColumns) {
+    while ((phase = next_phase<kColumns>(mask_, plan_, b_, rows_, phase + 1)) < kColumns) {
       const Visit visit = run_of(phase).first(head);
       if (!visit.columns.empty()) return visit;
     }

@@ -23,7 +23,7 @@ template <class Real, Side kRows>
 class TileIterator {
  public:
   // Every warp works out the same answer for itself. With `kIsInvariant`, only the tiles of one
-  // phase: see `ItemTiles::next_phase`.
+  // phase: see `next_phase`.
   JAXFLASH_DEVICE TileIterator(const Mask& mask, const Plan& plan, int b, int first_row,
                                int phase = 0)
       : mask_(mask), plan_(plan), b_(b) {

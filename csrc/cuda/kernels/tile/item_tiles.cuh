@@ -13,7 +13,7 @@ struct Reach {
   Interval any;  // of some row
   Interval all;  // of every row, but for holes
   bool has_holes;
-  int phase = 0;  // see `ItemTiles::next_phase`
+  int phase = 0;  // see `next_phase`
 };
 
 template <Side kSide, int kRows, int kColumns, bool kGeneral, bool kPaged>
@@ -59,20 +59,10 @@ class ItemTiles {
     return kSide == Side::kQueries ? Rectangle{rows, columns} : Rectangle{columns, rows};
   }
 
-  // With `kIsInvariant`, rows take part only in tiles that start at their origin, or a whole number
-  // of tiles after it. So an item has a run of tiles for each remainder, or "phase", among its
-  // rows. Gives the first from `least` on, or else `kColumns`.
   JAXFLASH_DEVICE static int next_phase(const Mask& mask, const Plan& plan, const TileCoord& coord,
                                         int least) {
-    if (!kIsInvariant || !plan.query_spans) return least == 0 ? 0 : kColumns;
-    int found = kColumns;
-#pragma unroll 1
-    for (int row = lead_of(coord) + lane_index(); row < kRows; row += kWarpSize) {
-      const RowSpan span = plan.span<kSide>(mask, coord.b, coord.row + row);
-      const int phase = span.origin % kColumns;
-      if (!span.columns.empty() && phase >= least) found = smaller(found, phase);
-    }
-    return __reduce_min_sync(kAllLanes, found);
+    return cuda::next_phase<kColumns>(mask, plan, coord.b,
+                                      {coord.row + lead_of(coord), coord.row + kRows}, least);
   }
 
   JAXFLASH_DEVICE static Reach reach_of(const Mask& mask, const Plan& plan, const TileCoord& coord,
