@@ -21,7 +21,7 @@ LAYERS = {
     "cuda/kernels/postpass": TILES,
     "cuda/kernels/sm80": TILES,
     "cuda/kernels/sm90": TILES,
-    "cuda/kernels/decode": (*TILES, "cuda/kernels/sm80"),
+    "cuda/kernels/decode": (*TILES, "cuda/kernels/sm80", "cuda/kernels/sm90"),
     "cuda/launch": ("core", "host", "cuda/kernels"),
     "ffi": ("core", "host", "cpu", "cuda/launch", "xla"),
     "python": ("core", "host", "cpu", "cuda/launch", "ffi"),

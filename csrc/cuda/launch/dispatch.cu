@@ -143,7 +143,6 @@ bool suits_hopper(const Attention& attention, const Pages& pages, const Device& 
 
 template <class Call>
 Status run_on_tensor_cores(const Call& call, const Prepass& prepass, const Queue& queue) {
-  constexpr bool kIsForward = std::is_same_v<Call, ForwardCall>;
   const Attention& attention = call.attention;
   const bool has_large_heads = is_large(attention.shape);
 #ifdef JAXFLASH_HAS_SM90  // Otherwise `check_device` has refused every Hopper GPU.
@@ -151,7 +150,7 @@ Status run_on_tensor_cores(const Call& call, const Prepass& prepass, const Queue
     if (!has_large_heads) return sm90::run(call, prepass, queue);
     if (sm90::takes_large(call)) return sm90::run_large(call, prepass, queue);
   }
-  if constexpr (kIsForward) {
+  if constexpr (std::is_same_v<Call, ForwardCall>) {
     if (is_on_hopper(attention, queue.device) && attention.dtype == DType::kFloat8 &&
         !has_large_heads && sm90::takes_fp8(attention, prepass.spare)) {
       return sm90::run_fp8(call, prepass, queue);

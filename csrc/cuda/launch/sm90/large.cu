@@ -2,7 +2,7 @@
 
 #include "cuda/kernels/sm90/large/backward.cuh"
 #include "cuda/kernels/sm90/large/forward.cuh"
-#include "cuda/kernels/sm90/large/splitkv.cuh"
+#include "cuda/kernels/decode/splitkv_wgmma.cuh"
 #include "cuda/launch/families.h"
 #include "cuda/launch/sm90/backward.cuh"
 #include "cuda/launch/sm90/forward.cuh"
@@ -46,7 +46,7 @@ struct LargeFamily {
     JAXFLASH_TRY(describe_keys<large::Panel>(attention, attention.key, split.plan, parameters.key));
     JAXFLASH_TRY(describe_keys<large::Panel>(attention, attention.value, split.plan, parameters.value));
     return launch_large<Kernel>(queue, launchable<large::splitkv_kernel<Kernel>>,
-                                "cuda/kernels/sm90/large/splitkv.cuh", "sm90::large::splitkv_kernel",
+                                "cuda/kernels/decode/splitkv_wgmma.cuh", "sm90::large::splitkv_kernel",
                                 split.workers() / kGroupWarps, parameters);
   }
 
