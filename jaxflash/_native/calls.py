@@ -43,7 +43,6 @@ _SCRATCH = ("workspace", "query_accumulator")
 _ALIGNMENT = 16  # bytes
 _KEYS_PER_BLOCK = 128
 _KEYS_PER_BLOCK_OF_LARGE_HEADS = 64
-_CACHED_BYTES = 24 << 20
 _ENOUGH_BLOCKS = 512
 # With fewer for each key, Hopper is faster in three launches than in one, at wide heads.
 _QUERIES_TO_FUSE_WIDE = 1024
@@ -394,11 +393,7 @@ def _gradient_heads(buffers: Arrays) -> int:
     batch, keys = (size if isinstance(size, int) else 1 for size in key.shape[:2])
     heads, key_heads = query.shape[2], key.shape[2]
     blocks_per_head = batch * ceiling(keys, owned)
-    # A block's heads must stay in L2, or its few keys would leave it bound by memory.
-    queries = query.shape[1] if isinstance(query.shape[1], int) else 1
-    head_bytes = queries * sum(head_sizes(buffers)) * query.dtype.itemsize
-    least = ceiling(heads * head_bytes, _CACHED_BYTES) if are_large(buffers) else 0
     for parts in range(key_heads, heads, key_heads):
-        if heads % parts == 0 and parts * blocks_per_head >= _ENOUGH_BLOCKS and parts >= least:
+        if heads % parts == 0 and parts * blocks_per_head >= _ENOUGH_BLOCKS:
             return parts
     return heads

@@ -283,7 +283,7 @@ def workspace(function, *arguments):
     [
         ((3, 1, 8, 20), BF16, 8, 2 * 12 * 4 * 24 * 4),
         ((3, 1, 8, 20), F64, 8, 2 * 12 * 4 * 24 * 8),
-        ((700, 8, 20), BF16, 512, 8 * 10 + 2 * 2048 * 16 * 24 * 4),
+        ((700, 8, 20), BF16, 512, 8 * 21 + 2 * 2048 * 16 * 24 * 4),
     ],
 )
 def test_workspace_of_a_paged_call(no_gpus, x64, query, dtype, width, expected):

@@ -131,7 +131,7 @@ def types(batch, heads, width):
 )
 def test_workspace(batch, heads, width, workers, rows):
     (native,) = native_calls(lowered_text(attention(value_size=512), types(batch, heads, width)))
-    size = 4096 + 32 * batch + 8 * (batch // 64) + 2 * workers * rows * 516 * 4
+    size = 4096 + 32 * batch + 8 * (batch // 32) + 2 * workers * rows * 516 * 4
     assert native.results["workspace"] == f"{size}xui8"
 
 

@@ -25,8 +25,10 @@ SplitKvKernel largest(const Device& device) {
   }
   const KernelSource source = source_of<typename SplitKv::Shared, SplitKv>(
       "cuda/kernels/decode/splitkv_mma.cuh", "sm80::splitkv_kernel");
-  return splitkv_of(launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source), kWarpRows, kWarps, 1,
-                    kBytes, device);
+  SplitKvKernel kernel = splitkv_of(launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source),
+                                    kWarpRows, kWarps, 1, kBytes, device);
+  kernel.most_splits = kWarps;
+  return kernel;
 }
 
 template <class Stored>
@@ -36,6 +38,15 @@ SplitKvKernel narrowest(const Shape& shape, const Device& device) {
   return width <= 128 ? largest<Stored, 128>(device) : largest<Stored, 256>(device);
 }
 
+// Up to `most`. If it leaves few idle, sequences of one length stay whole or are all cut alike, and
+// no team has to start twice for a few keys.
+int even_teams(int most, int batch) {
+  if (most == 0 || batch == 0) return most;
+  const int each = ceil_div(batch, most);
+  const int even = batch <= most ? most / batch * batch : batch % each == 0 ? batch / each : most;
+  return even >= most - most / 16 ? even : most;
+}
+
 Status count_units(const Parameters& parameters, const Sequences& sequences, const Queue& queue) {
   return launch(queue.followed(), launchable<count_kernel>, 1, kScanThreads, sizeof(Totals),
                 CountParameters{parameters, sequences});
@@ -43,9 +54,9 @@ Status count_units(const Parameters& parameters, const Sequences& sequences, con
 
 Status combine(const Parameters& parameters, const Queue& queue) {
   const bool is_double = parameters.call.attention.dtype == DType::kFloat64;
-  const int blocks =
-      larger(ceil_div(parameters.workers(), kCombineWarps), queue.device.multiprocessors);
-  return launch(queue,
+  const int blocks = larger(ceil_div(2 * parameters.workers() * parameters.splits(), kCombineWarps),
+                            queue.device.multiprocessors);
+  return launch(queue.with_room(),
                 is_double ? launchable<combine_kernel<double>> : launchable<combine_kernel<float>>,
                 blocks, kCombineWarps * kWarpSize, sizeof(CombineStorage), parameters);
 }
@@ -109,14 +120,20 @@ Status run(const SplitKvKernel& kernel, const ForwardCall& call, const Plan& pla
   const int64_t most_items = shape.batch + all_rows / (tiles * kernel.tile_rows);
   if (rows > kMaxAxis || most_items > kMaxAxis / 2)
     return unsupported(all_rows, " rows are too many; split the batch");
-  parameters.unit_shift = kernel.least_unit_shift;
+  const int warps = device.multiprocessors * kernel.workers;
+  while (parameters.splits() < kernel.most_splits &&
+         int64_t{2} * parameters.splits() * shape.batch * parameters.team_size() <= warps) {
+    ++parameters.split_shift;
+  }
+  parameters.unit_shift = kernel.least_unit_shift + parameters.split_shift;
   while (most_items * (2 + (shape.keys >> parameters.unit_shift)) > kMaxAxis)
     ++parameters.unit_shift;
   const bool is_small = !plan.query_starts && rows > 0 && shape.batch <= kSmallBatch;
   if (!is_small) parameters.unit_ends = allocator.take<int>(shape.batch);
   JAXFLASH_TRY(allocator.check_size());
 
-  const size_t wanted = rows ? device.multiprocessors * kernel.workers / parameters.team_size() : 1;
+  const size_t wanted =
+      rows ? even_teams(warps / parameters.splits() / parameters.team_size(), shape.batch) : 1;
   const size_t partial_bytes = parameters.partial_rows * parameters.partial_width() *
                                size_of(real_type(call.attention.dtype));
   const size_t team_bytes = 2 * partial_bytes * parameters.team_size();

@@ -24,11 +24,19 @@ struct Queue {
   Dependency dependency;
   Specialization specialization;
   bool is_dry = false;  // whether to get the kernels ready, and enqueue nothing
+  bool leaves_room = false;
 
   // For kernels after which the call launches another, if `more`.
   Queue followed(bool more = true) const {
     Queue queue = *this;
     queue.dependency.is_followed |= more;
+    return queue;
+  }
+  // For a kernel beside which the next should start. A multiprocessor would otherwise be given just
+  // the shared memory that this one needs.
+  Queue with_room() const {
+    Queue queue = *this;
+    queue.leaves_room = true;
     return queue;
   }
   // For kernels that do their work only if an earlier one has set `*flag`.
@@ -96,6 +104,12 @@ Status launch(const Queue& queue, Launchable<Parameters> kernel, int64_t blocks,
     JAXFLASH_TRY(check(
         cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserving shared memory"));
+  }
+  if (queue.leaves_room) {
+    JAXFLASH_TRY(
+        check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared),
+              "reserving shared memory"));
   }
   void* arguments[] = {const_cast<Parameters*>(&parameters),
                        const_cast<Dependency*>(&queue.dependency)};

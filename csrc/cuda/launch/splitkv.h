@@ -16,6 +16,7 @@ struct SplitKvKernel {
   // So many consecutive workers must have the same keys, which they load together.
   int joint_tiles = 1;
   int least_unit_shift = 5;
+  int most_splits = 1;  // warps that may share a worker's keys, each of which counts in `workers`
 };
 
 // For blocks of `workers` workers, with `sharers` warps to each.
@@ -23,8 +24,9 @@ inline SplitKvKernel splitkv_of(Launchable<Parameters> function, int tile_rows, 
                                 int sharers, int shared_bytes, const Device& device) {
   constexpr int kMostBlocks = 2;  // on a multiprocessor
   const auto start = [=](const Parameters& parameters, const Queue& queue) {
-    return launch(queue, function, ceil_div(parameters.workers(), workers), 32 * workers * sharers,
-                  shared_bytes, parameters);
+    return launch(queue.with_room(), function,
+                  ceil_div(parameters.workers() * parameters.splits(), workers),
+                  32 * workers * sharers, shared_bytes, parameters);
   };
   return {start, tile_rows, workers * smaller(kMostBlocks, device.shared_bytes / shared_bytes)};
 }

@@ -1,5 +1,5 @@
 // The last kernel. Each worker that had a part of a cut item combines as large a part of its
-// results.
+// results, with a warp for each of its own warps and each of its two slots.
 //
 // It finds its parts while the kernel before is still running. That kernel has written nothing that
 // this takes, and lets it start only once all earlier ones have ended.
@@ -54,14 +54,14 @@ struct Sums : RowTotals<Real> {
     for (int i = 0; i < kPiece; ++i) values[i] += part.values[i] * factor;
   }
 
-  // Over the lanes that are a multiple of `across` apart.
-  JAXFLASH_DEVICE void add_other_lanes(int across) {
+  // Over the first `lanes` lanes, among those that are a multiple of `across` apart.
+  JAXFLASH_DEVICE void add_other_lanes(int across, int lanes) {
     Real top = shift;
-    for (int distance = across; distance < kWarpSize; distance *= 2) {
+    for (int distance = across; distance < lanes; distance *= 2) {
       top = larger(top, __shfl_xor_sync(kAllLanes, top, distance));
     }
     move_shift(top);
-    for (int distance = across; distance < kWarpSize; distance *= 2) {
+    for (int distance = across; distance < lanes; distance *= 2) {
       weights += __shfl_xor_sync(kAllLanes, weights, distance);
       max_logit = larger(max_logit, __shfl_xor_sync(kAllLanes, max_logit, distance));
 #pragma unroll
@@ -73,22 +73,59 @@ struct Sums : RowTotals<Real> {
   static constexpr int kPacket = 16 / sizeof(Real);
 };
 
+template <class Element, class Real>
+JAXFLASH_DEVICE void store_piece(const Real (&values)[kPiece], Real factor, Element* target,
+                                 int count, int8_t* remainders) {
+  if constexpr (sizeof(Element) == 2) {
+    const auto pair = [&](int i) {
+      return pack<Element>(values[i] * factor, values[i + 1] * factor);
+    };
+    const auto rest = [&](int i) {
+      return find_remainders<Element>(values[i] * factor, values[i + 1] * factor);
+    };
+    if (remainders) {  // With these, pieces are whole.
+      *reinterpret_cast<uint2*>(remainders) = {join_remainders<Element>(rest(0), rest(2)),
+                                               join_remainders<Element>(rest(4), rest(6))};
+    }
+    if (count >= kPiece && reinterpret_cast<uintptr_t>(target) % sizeof(uint4) == 0) {
+      *reinterpret_cast<uint4*>(target) = {pair(0), pair(2), pair(4), pair(6)};
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPiece; ++i) {
+    if (i < count) target[i] = static_cast<Element>(values[i] * factor);
+  }
+}
+
+// Calls `await()` before it reads a part.
 template <class Real>
-JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>& tile, int teams) {
-  const TokenArray& output = parameters.call.output;
-  const unsigned pieces = ceil_div(output.width, kPiece);
-  const int quota = ceil_div<unsigned>(tile.rows() * pieces, teams);
-  const int end = smaller<int>((tile.own_rank() + 1) * quota, tile.rows() * pieces);
+JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>& tile, int teams,
+                                  int split, auto await) {
+  const ForwardCall& call = parameters.call;
+  const unsigned pieces = ceil_div(call.output.width, kPiece);
+  const int quota = ceil_div<unsigned>(tile.rows() * pieces, teams << parameters.split_shift);
+  const int begin = ((tile.own_rank() << parameters.split_shift) + split) * quota;
+  const int end = smaller<int>(begin + quota, tile.rows() * pieces);
   // Lanes that have no piece of their own share the others'.
   const int bits = smaller(32 - __clz(quota - 1), 5);
   const int across = 1 << bits;
   const int ways = kWarpSize >> bits;
   const int way = lane_index() >> bits;
 
-  for (int first = tile.own_rank() * quota; first < end; first += across) {
+  for (int first = begin; first < end; first += across) {
     const int own = first + (lane_index() & (across - 1));
     const int index = smaller(own, end - 1) / pieces;
     const int column = smaller(own, end - 1) % pieces * kPiece;
+    const Row row = tile.row(index);
+    const auto row_end = tile.end_of(row);
+    const int64_t offset = tile.template at<int8_t>(call.output, row) -
+                           static_cast<int8_t*>(call.output.data) + column;
+    // The first team's part lies in its other slot.
+    const Real* const first_part = tile.partial(index, 0);
+    const Real* const second_part = tile.partial(index, 1);
+    const int64_t stride = tile.partial(index, 2) - second_part;
+    await();
     Sums<Real> sums;
     for (int rank = way; rank < teams; rank += kBatch * ways) {
       Sums<Real> parts[kBatch];
@@ -96,7 +133,9 @@ JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (rank + i * ways >= teams) continue;
-        parts[i] = Sums<Real>::load(parameters, tile.partial(index, rank + i * ways), column);
+        const int own_rank = rank + i * ways;
+        parts[i] = Sums<Real>::load(
+            parameters, own_rank == 0 ? first_part : second_part + (own_rank - 1) * stride, column);
       }
 #pragma unroll
       for (const auto& part : parts) top = larger(top, part.shift);
@@ -104,26 +143,16 @@ JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>
 #pragma unroll
       for (const auto& part : parts) sums.add(part);
     }
-    if (ways > 1) sums.add_other_lanes(across);
-    if (way > 0 || own >= end) continue;
-    const Row row = tile.row(index);
-    const Real factor = tile.finish(row, sums, column == 0);
-    with_element<Real>(parameters.call.attention.dtype, [&]<class Element>(Element) {
-      Element* const target = tile.template at<Element>(output, row) + column;
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
-        if (column + i < output.width) target[i] = static_cast<Element>(sums.values[i] * factor);
-      }
-      if constexpr (sizeof(Element) == 2) {  // With remainders, pieces are whole.
-        const TokenArray& remainders = parameters.call.output_remainder;
-        if (!remainders.data) return;
-        const auto pair = [&](int i) {
-          return find_remainders<Element>(sums.values[i] * factor, sums.values[i + 1] * factor);
-        };
-        *reinterpret_cast<uint2*>(tile.template at<int8_t>(remainders, row) + column) = {
-            join_remainders<Element>(pair(0), pair(2)), join_remainders<Element>(pair(4), pair(6))};
-      }
-    });
+    if (ways > 1) sums.add_other_lanes(across, across * smaller(ways, teams));
+    if (way == 0 && own < end) {
+      const Real factor = tile.finish(row_end, sums, column == 0);
+      auto* const remainders = static_cast<int8_t*>(call.output_remainder.data);
+      with_element<Real>(call.attention.dtype, [&]<class Element>(Element) {
+        store_piece(sums.values, factor, static_cast<Element*>(call.output.data) + offset,
+                    call.output.width - column, remainders ? remainders + offset : nullptr);
+      });
+    }
+    __syncwarp();
   }
 }
 
@@ -151,45 +180,38 @@ JAXFLASH_DEVICE void fill_padding(const Parameters& parameters, int warp) {
 
 struct CombineStorage {
   PrefixSums<kCombineWarps> prefix_sums;
-  TileState states[kCombineWarps][2];  // for a worker's two slots
+  TileState states[kCombineWarps];
 };
 
-// Gives a bit for each slot that the worker fills.
-JAXFLASH_DEVICE int find_cut_items(const Parameters& parameters, const Worker& worker,
-                                   const PrefixSums<kCombineWarps>& prefix_sums,
-                                   TileState (&states)[2]) {
+// Gives whether the worker fills this slot.
+JAXFLASH_DEVICE bool find_cut_item(const Parameters& parameters, const Worker& worker, int slot,
+                                   const PrefixSums<kCombineWarps>& prefix_sums, TileState& state) {
   const Interval units = prefix_sums.units_of(parameters, worker.team);
-  int found = 0;
-#pragma unroll 1
-  for (int slot = 0; slot < 2 && !units.empty(); ++slot) {
-    const Item item =
-        prefix_sums.share_from(parameters, slot ? units.end - 1 : units.begin, units.end).item;
-    if (item.teams == 1 || (item.first_team == worker.team) != slot) continue;
-    states[slot].take(parameters, worker, item);
-    if (states[slot].count == 0) continue;
-    states[slot].list_rows(parameters);
-    found |= 1 << slot;
-  }
-  return found;
+  if (units.empty()) return false;
+  const Item item =
+      prefix_sums.share_from(parameters, slot ? units.end - 1 : units.begin, units.end).item;
+  if (item.teams == 1 || (item.first_team == worker.team) != slot) return false;
+  state.take(parameters, worker, item);
+  if (state.count == 0) return false;
+  state.list_rows(parameters);
+  return true;
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kCombineWarps* kWarpSize, sizeof(Real) == 4 ? 5 : 1)
+__global__ void __launch_bounds__(kCombineWarps* kWarpSize, sizeof(Real) == 4 ? 4 : 1)
     combine_kernel(const __grid_constant__ Parameters parameters, const Dependency dependency) {
   CombineStorage& shared = shared_storage<CombineStorage>();
-  auto& states = shared.states[warp_index()];
+  TileState& state = shared.states[warp_index()];
+  const int warp = blockIdx.x * kCombineWarps + warp_index();
+  const Worker worker(parameters, warp / 2 >> parameters.split_shift);
   shared.prefix_sums.open(parameters);
-  const Worker worker(parameters, blockIdx.x * kCombineWarps + warp_index());
-  const int found = worker.team < parameters.teams
-                        ? find_cut_items(parameters, worker, shared.prefix_sums, states)
-                        : 0;
-  if (!await_previous_kernel(dependency)) return;
-#pragma unroll 1
-  for (int slot = 0; slot < 2; ++slot) {
-    if (!(found >> slot & 1)) continue;
-    combine_item(parameters, Tile<Real>(parameters, states[slot]), states[slot].item.teams);
+  const auto await = [&] { static_cast<void>(await_previous_kernel(dependency)); };
+  if (find_cut_item(parameters, worker, warp % 2, shared.prefix_sums, state)) {
+    combine_item(parameters, Tile<Real>(parameters, state), state.item.teams,
+                 warp / 2 & (parameters.splits() - 1), await);
   }
-  if (parameters.plan.query_starts) fill_padding<Real>(parameters, worker.index);
+  await();
+  if (parameters.plan.query_starts) fill_padding<Real>(parameters, warp);
 }
 
 }  // namespace jaxflash::cuda::decode

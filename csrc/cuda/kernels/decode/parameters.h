@@ -1,9 +1,10 @@
 // Split-KV attention, for sequences with few queries, whose speed is that of reading their keys and
 // values.
 //
-// A "worker" is one warp. It takes a tile of rows, which are the pairs of a query and a head that
-// share one key head, against a run of keys. A "team" has a worker for each key head and each of a
-// few tiles, so that it reads whole tokens together. An "item" is a sequence's tiles for one team.
+// A "worker" is one warp, or a few. It takes a tile of rows, which are the pairs of a query and a
+// head that share one key head, against a run of keys. A "team" has a worker for each key head and
+// each of a few tiles, so that it reads whole tokens together. An "item" is a sequence's tiles for
+// one team.
 //
 // Each item's units of work are counted from the run-time lengths, and the teams take equal runs of
 // units, wherever those begin and end. A last kernel combines the items that were cut.
@@ -38,14 +39,16 @@ struct Parameters {
   int group;         // of query heads that share a key head
   int team_tiles;    // of each key head
   int teams;
-  int unit_shift;  // a unit has 2^unit_shift keys
-  int* unit_ends;  // [B]: the units of the sequences up to and with each; null if small
+  int split_shift;  // a worker has 2^split_shift warps, which split its keys: see splits.cuh
+  int unit_shift;   // a unit has 2^unit_shift keys
+  int* unit_ends;   // [B]: the units of the sequences up to and with each; null if small
   // A worker has two slots: for an item that it continues, and for one that it only begins.
   void* partials;  // real [workers, 2, partial_rows, partial_width()]
   int partial_rows;
 
   JAXFLASH_INLINE int team_size() const { return call.attention.shape.key_heads * team_tiles; }
   JAXFLASH_INLINE int workers() const { return teams * team_size(); }
+  JAXFLASH_INLINE int splits() const { return 1 << split_shift; }
 
   // A row's weighted sum, then its `RowTotals`.
   JAXFLASH_INLINE int partial_width() const {

@@ -29,8 +29,8 @@ class RowBounds {
 #pragma unroll 1
     for (int head = heads_.begin; head < heads_.end && found != (kSomeVisible | kSomeHidden);
          ++head) {
-      found |=
-          bound_mask<Machine>(mask_, {b_, head, position_, keys.begin}, queries_, keys.end - keys.begin);
+      found |= bound_mask<Machine>(mask_, {b_, head, position_, keys.begin}, queries_,
+                                   keys.end - keys.begin);
     }
     return found;
   }

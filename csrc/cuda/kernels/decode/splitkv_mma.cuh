@@ -7,6 +7,7 @@
 
 #include "cuda/kernels/common/dependent_launch.cuh"
 #include "cuda/kernels/decode/sharers.cuh"
+#include "cuda/kernels/decode/splits.cuh"
 #include "cuda/kernels/decode/tile.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 #include "cuda/kernels/tile/online_softmax.cuh"
@@ -148,10 +149,11 @@ struct SplitKv {
   }
 
   JAXFLASH_DEVICE static void write(const ForwardCall& call, const Tile& tile,
-                                    const decode::Row& row, int half, const Softmax& softmax,
-                                    const Fragment<kWidth>& sums, float rounded_sum) {
-    const auto totals = decode::totals_of(softmax, half);
-    const float unrounding = softmax.unrounding(half, rounded_sum);
+                                    const decode::Row& row, int half,
+                                    const decode::RowResults<kWidth>& results) {
+    const Fragment<kWidth>& sums = results.sums;
+    const auto& totals = results.totals[half];
+    const float gain = results.gains[half];
     if (row_in_warp(half) >= tile.rows()) return;
     const auto each_pair = [&](auto store) {
 #pragma unroll
@@ -166,10 +168,10 @@ struct SplitKv {
     if (tile.is_cut()) {
       float* const target = tile.leave(row_in_warp(half), totals, is_writer);
       each_pair([&](int column, float x, float y) {
-        *reinterpret_cast<float2*>(target + column) = {x * unrounding, y * unrounding};
+        *reinterpret_cast<float2*>(target + column) = {x * gain, y * gain};
       });
     } else {
-      const float factor = unrounding * tile.finish(row, totals, is_writer);
+      const float factor = gain * tile.finish(tile.end_of(row), totals, is_writer);
       const bool is_half =
           kWidens ? call.attention.dtype == DType::kFloat16 : std::is_same_v<Stored, __half>;
       uint16_t* const target = tile.at<uint16_t>(call.output, row);
@@ -188,7 +190,8 @@ struct SplitKv {
   }
 
   JAXFLASH_DEVICE static void attend(const ForwardCall& call, const Tile& tile, Interval keys,
-                                     Stage (&stages)[kStages], Sharers& sharers) {
+                                     Shared& shared) {
+    auto& stages = shared.stages[warp_index()];
     const Attention& attention = call.attention;
     const auto entry_at = [&](int first) {
       return lane_index() < kKeys ? tile.entry_of(first + lane_index(), keys) : -1;
@@ -245,7 +248,7 @@ struct SplitKv {
       Fragment<kKeys> scores[1];
       find_scores(scores, queries, stages[stage][0]);
       scores[0].each([&](float& x, int half, int) { x = (kWidens ? x * undo[half] : x) * scale; });
-      sharers.add_up(scores[0]);
+      shared.sharers.add_up(scores[0]);
       const int own_key = first + lane_column();
       const unsigned own_present = present[0] >> lane_column();
       const auto each_score = [&](auto visit) {
@@ -266,9 +269,16 @@ struct SplitKv {
       }
       add_values(sums, weights, stages[stage][kIsLatent ? 0 : 1]);
     }
-    write(call, tile, row(0), 0, softmax, sums[0], rounded_sums[0]);
+    decode::RowResults<kWidth> results{
+        sums[0],
+        {decode::totals_of(softmax, 0), decode::totals_of(softmax, 1)},
+        {softmax.unrounding(0, rounded_sums[0]), softmax.unrounding(1, rounded_sums[1])}};
+    if constexpr (kSharers == 1) {
+      if (!decode::merge_splits(tile.parameters(), results, shared.stages)) return;
+    }
+    write(call, tile, row(0), 0, results);
     __syncwarp();
-    write(call, tile, row(1), 1, softmax, sums[0], rounded_sums[1]);
+    write(call, tile, row(1), 1, results);
     __syncwarp();  // Every lane has left the stages.
   }
 };
@@ -279,9 +289,8 @@ __global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
                    const Dependency dependency) {
   if (!await_previous_kernel(dependency)) return;
   auto& shared = shared_storage<typename Kernel::Shared>();
-  auto& stages = shared.stages[warp_index()];
   shared.storage.template each_share<float>(parameters, [&](const auto& tile, Interval keys) {
-    Kernel::attend(parameters.call, tile, keys, stages, shared.sharers);
+    Kernel::attend(parameters.call, tile, keys, shared);
   });
 }
 

@@ -141,7 +141,7 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
       }
     };
     if (tile.is_cut()) return store(tile.leave(r, totals, lane_index() == 0), 1);
-    const Real factor = tile.finish(tile.row(r), totals, lane_index() == 0);
+    const Real factor = tile.finish(tile.end_of(tile.row(r)), totals, lane_index() == 0);
     with_element<Real>(attention.dtype, [&]<class Element>(Element) {
       store(tile.template at<Element>(call.output, tile.row(r)), factor);
     });

@@ -1,5 +1,5 @@
-// Split-KV attention for large heads. Each scoring warp is one of decode/parameters.h's workers, and
-// a block's four have the same keys: so up to 64 heads read a latent cache together.
+// Split-KV attention for large heads. Each scoring warp is one of decode/parameters.h's workers,
+// and a block's four have the same keys: so up to 64 heads read a latent cache together.
 #pragma once
 
 #include "cuda/kernels/decode/tile.cuh"
@@ -43,7 +43,8 @@ struct SplitKv {
     for (Interval left = shared.prefix_sums.units_of(parameters, worker.team); !left.empty();) {
       const decode::Share share = shared.prefix_sums.share_from(parameters, left.begin, left.end);
       left.begin = share.end;
-      const int queries = parameters.plan.rows_of(parameters.call.attention.mask, share.item.b).count;
+      const int queries =
+          parameters.plan.rows_of(parameters.call.attention.mask, share.item.b).count;
       const int first = (share.item.pass * parameters.team_tiles + worker.tile) * kWarpRows;
       const Interval rows{first, smaller(first + kTokens, queries * parameters.group)};
       if (!rows.empty()) visit(share, rows);
@@ -94,8 +95,9 @@ struct SplitKv {
     for (int row = lane_index() / kAcross; row < kWarpRows; row += kWarpSize / kAcross) {
       const bool is_there = row < tile.rows() && !tile.row(row).keys.empty();
       const int column = lane_index() % kAcross * 8;
-      const auto* const source = is_there ? tile.at<uint16_t>(attention.query, tile.row(row)) + column
-                                          : static_cast<const uint16_t*>(attention.query.data);
+      const auto* const source = is_there
+                                     ? tile.at<uint16_t>(attention.query, tile.row(row)) + column
+                                     : static_cast<const uint16_t*>(attention.query.data);
       const uint32_t target = shared.tiles.rows.panels[0].address(warp * kWarpRows + row, column);
 #pragma unroll
       for (int offset = 0; offset < kHeadSize; offset += Panel::kPanelWidth) {
@@ -117,26 +119,27 @@ struct SplitKv {
     if (step.flags & Step::kFindPages) find_pages(parameters.plan.pages, step.coord, present);
     tile.make_logits<FastMath>([&](auto visit) {
       scores.each([&](float& x, int half, int slot) {
-        visit(x, decode::Pair{tile.row(row_in_warp(half)), first + lane_column() + slot_column(slot),
-                              present.has(0, slot)});
+        visit(x, decode::Pair{tile.row(row_in_warp(half)),
+                              first + lane_column() + slot_column(slot), present.has(0, slot)});
       });
     });
     __syncwarp();
   }
 
   JAXFLASH_DEVICE static void finish(const ForwardCall& call, const Tile& tile,
-                                     const PostedSoftmax<Element>& softmax, Scorer& scorer) {
+                                     const PostedSoftmax<Element>& softmax, float factor,
+                                     Scorer& scorer) {
     RowTargets targets{.width = call.output.width};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto totals = decode::totals_of(softmax, half);
+      const auto totals = decode::totals_of(softmax, half, factor);
       targets.factors[half] = softmax.unrounding(half);
       const int index = row_in_warp(half);
       if (index < tile.rows() && tile.is_cut()) {
         targets.rows[half] = tile.leave(index, totals, lane_column() == 0);
       } else if (index < tile.rows()) {
         const decode::Row& row = tile.row(index);
-        targets.factors[half] *= tile.finish(row, totals, lane_column() == 0);
+        targets.factors[half] *= tile.finish(tile.end_of(row), totals, lane_column() == 0);
         targets.rows[half] = tile.at<uint16_t>(call.output, row);
         if (call.output_remainder.data)
           targets.remainders[half] = tile.at<int8_t>(call.output_remainder, row);
@@ -146,29 +149,33 @@ struct SplitKv {
     scorer.post_result(targets, tile.is_cut() ? Notice::kPartialResult : Notice::kResult);
   }
 
-  JAXFLASH_DEVICE static void score(const decode::Parameters& parameters, Shared& shared, int warp) {
+  JAXFLASH_DEVICE static void score(const decode::Parameters& parameters, Shared& shared,
+                                    int warp) {
     const Attention& attention = parameters.call.attention;
     decode::TileState& state = shared.states[warp];
     const Tile tile(parameters, state);
-    Scorer scorer(shared, attention.is_latent(), X_POST >= 10, warp);
+    Scorer scorer(shared, attention.is_latent(), X_DEFER, warp);
     unsigned step = 0;
     each_share(parameters, shared, [&](const decode::Share& share, Interval) {
       state.take(parameters, {parameters, blockIdx.x * kGroupWarps + warp}, share.item);
       const bool has_rows = uniform(tile.rows()) > 0;
       if (has_rows) tile.list_rows<true>();
       const float scale = tile.scale();
+      const bool scales_first = parameters.has_options || !can_defer(scale);
+      const float factor = scales_first ? 1 : scale;
       load_queries(attention, tile, shared, warp);
-      scorer.hold_rows();
       PostedSoftmax<Element> softmax;
       for (bool is_last = false; !is_last; ++step) {
         Scores scores;
         Step current;
         bool is_plain;
         scorer.multiply(scores, step, [&] {
+          softmax.catch_up();
           current.flags = shared.steps.wait(step);
           current.coord = shared.steps.coord_of(step);
           const int first = current.coord.column;
-          is_plain = !(current.flags & Step::kPartial) && state.plain.covers({first, first + kTokens});
+          is_plain =
+              !(current.flags & Step::kPartial) && state.plain.covers({first, first + kTokens});
         });
         is_last = current.flags & Step::kLast;
         if (!has_rows) {
@@ -177,9 +184,12 @@ struct SplitKv {
           scorer.post(zeros, 1, 1, is_last);
           continue;
         }
-        scores.each([&](float& x, int, int) { x = __fmul_rn(x, scale); });
-        if (__builtin_expect(!is_plain, false)) make_logits(parameters, tile, share.keys, current, scores);
-        softmax.post(scorer, scores, 1.0f, is_last, [&](auto& weights) {
+        if (__builtin_expect(scales_first || !is_plain, false)) {
+          scores.each(
+              [by = scales_first ? scale : 1](float& x, int, int) { x = __fmul_rn(x, by); });
+          make_logits(parameters, tile, share.keys, current, scores);
+        }
+        softmax.post(scorer, scores, factor, is_last, [&](auto& weights) {
           if (!(kPossibleOptions & kDropout) || !attention.dropout.seeds) return;
           const int own_key = current.coord.column + lane_column();
           weights.keep_only([&](int half, int slot) {
@@ -187,7 +197,8 @@ struct SplitKv {
           });
         });
       }
-      finish(parameters.call, tile, softmax, scorer);
+      softmax.catch_up();
+      finish(parameters.call, tile, softmax, factor, scorer);
       __syncwarp();  // Every lane has left the tile's state.
     });
     scorer.stop();
@@ -211,16 +222,15 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
   if (!await_previous_kernel(dependency)) return;
   shared.prefix_sums.open(split);
   const auto loaders = [&] { return KeyLoaders(attention, split.plan, shared); };
-  Roles::take(
-      [&] { Kernel::schedule(split, shared); },
-      [&] { loaders().load_keys(parameters.key, [](const Step&) {}); },
-      [&](int index) {
-        if (index == 0) loaders().load_values(parameters.value);
-      },
-      [&](int warp) JAXFLASH_INLINED {
-        if (warp < kGroupWarps) return Kernel::score(split, shared, warp);
-        SummingWarp<typename Kernel::Element, Side::kQueries, Shared>(shared, attention.is_latent(), warp - kGroupWarps).run();
-      });
+  Roles::take([&] { Kernel::schedule(split, shared); },
+              [&] { loaders().load_keys(parameters.key, [](const Step&) {}); },
+              [&](int index) { loaders().assist(parameters.key, parameters.value, index); },
+              [&](int warp) JAXFLASH_INLINED {
+                if (warp < kGroupWarps) return Kernel::score(split, shared, warp);
+                SummingWarp<typename Kernel::Element, Side::kQueries, Shared>(
+                    shared, attention.is_latent(), warp - kGroupWarps)
+                    .run();
+              });
 }
 
 }  // namespace jaxflash::cuda::sm90::large

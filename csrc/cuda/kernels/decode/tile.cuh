@@ -160,14 +160,26 @@ class Tile {
     return row;
   }
 
-  // Writes a whole row's statistics, and gives what its weighted sum must be multiplied by.
-  JAXFLASH_DEVICE Real finish(const Row& row, const RowTotals<Real>& totals, bool is_writer) const {
+  // What finishing a row takes besides its totals.
+  struct RowEnd {
+    int64_t offset;  // of its statistics
+    Real sink;
+    Real gain;
+  };
+
+  JAXFLASH_DEVICE RowEnd end_of(const Row& row) const {
     const Shape& shape = attention_.shape;
-    const Real sink =
-        per_head<Real>(attention_.score.sinks, shape, state_.item.b, row.head, -INFINITY);
-    const FinishedRow<Real> finished = finish_row(totals.shift, totals.weights, sink);
-    const int64_t offset =
-        shape.row_offset(state_.stored.batch, row.head, state_.stored.first + row.query);
+    return {shape.row_offset(state_.stored.batch, row.head, state_.stored.first + row.query),
+            per_head<Real>(attention_.score.sinks, shape, state_.item.b, row.head, -INFINITY),
+            static_cast<Real>(attention_.dropout.keep_factor) *
+                descale(attention_.score.value_descales)};
+  }
+
+  // Writes a whole row's statistics, and gives what its weighted sum must be multiplied by.
+  JAXFLASH_DEVICE Real finish(const RowEnd& end, const RowTotals<Real>& totals,
+                              bool is_writer) const {
+    const FinishedRow<Real> finished = finish_row(totals.shift, totals.weights, end.sink);
+    const int64_t offset = end.offset;
     const ForwardCall& call = parameters_.call;
     if (is_writer) static_cast<Real*>(call.lse)[offset] = finished.lse;
     if (is_writer && call.max_logits)
@@ -175,9 +187,10 @@ class Tile {
     if (is_writer && call.lse_remainder) {
       static_cast<Real*>(call.lse_remainder)[offset] = finished.lse_remainder;
     }
-    return finished.output_factor * static_cast<Real>(attention_.dropout.keep_factor) *
-           descale(attention_.score.value_descales);
+    return finished.output_factor * end.gain;
   }
+
+  JAXFLASH_DEVICE const Parameters& parameters() const { return parameters_; }
 
  private:
   JAXFLASH_DEVICE int64_t position() const {
@@ -205,10 +218,20 @@ class Tile {
   TileState& state_;
 };
 
-// Of one of a thread's two rows, whose logits are the scores that `softmax` was given.
+// Of one of a thread's two rows, whose logits are `factor` times the scores that `softmax` was
+// given.
 template <class Softmax>
-JAXFLASH_DEVICE RowTotals<float> totals_of(const Softmax& softmax, int half) {
-  return {softmax.shift(half), softmax.sum(half), kFindsMaxima ? softmax.max_logit(half, 1) : 0};
+JAXFLASH_DEVICE RowTotals<float> totals_of(const Softmax& softmax, int half, float factor = 1) {
+  return {__fmul_rn(softmax.shift(half), factor), softmax.sum(half),
+          kFindsMaxima ? softmax.max_logit(half, factor) : 0};
+}
+
+// A warp's part of its worker's keys.
+JAXFLASH_DEVICE Interval split_of(const Parameters& parameters, Interval keys, int warp) {
+  const int last = parameters.splits() - 1;
+  const int each = round_up((keys.end - keys.begin + last) >> parameters.split_shift, kWarpSize);
+  const int begin = keys.begin + smaller((warp & last) * each, keys.end - keys.begin);
+  return {begin, begin + smaller(each, keys.end - begin)};
 }
 
 // A block's shared memory, besides its kernel's own. `kSharers` consecutive warps are one worker.
@@ -221,15 +244,16 @@ struct SplitKvStorage {
   // Calls `visit(tile, keys)` for the warp's part of each item. The tile's rows are not yet listed.
   template <class Real, class Visit>
   JAXFLASH_DEVICE void each_share(const Parameters& parameters, Visit visit) {
-    prefix_sums.open(parameters);
     const int warp = warp_index();
-    Worker worker(parameters, (blockIdx.x * kWarps + warp) / kSharers);
+    Worker worker(parameters, (blockIdx.x * kWarps + warp) / kSharers >> parameters.split_shift);
+    prefix_sums.open(parameters);
     if (worker.team >= parameters.teams) return;
     for (Interval left = prefix_sums.units_of(parameters, worker.team); !left.empty();) {
       const Share share = prefix_sums.share_from(parameters, left.begin, left.end);
       if (lane_index() == 0) units_left[warp] = {static_cast<int>(share.end), left.end};
       states[warp].take(parameters, worker, share.item);
-      if (states[warp].count > 0) visit(Tile<Real>(parameters, states[warp]), share.keys);
+      if (states[warp].count > 0)
+        visit(Tile<Real>(parameters, states[warp]), split_of(parameters, share.keys, warp));
       left = units_left[warp];
       worker = states[warp].worker;
       __syncwarp();  // Every lane has left the tile's state.

@@ -13,7 +13,7 @@ JAXFLASH_DEVICE int64_t first_position(const Parameters& parameters, int b, int 
                              : mask.diagonal<Side::kQueries>(b, 0);
 }
 
-// Each of a sequence's items has one unit for starting and finishing, and then those of its keys.
+// Each of a sequence's items has the units of its keys, and then one for starting and finishing.
 struct Units {
   Interval keys;  // that some query sees
   unsigned passes;
@@ -85,6 +85,20 @@ struct Share {
   unsigned end;  // the unit after it
 };
 
+// How the teams share all units. Where they are a multiple of some sequences of one length, none
+// has parts of two.
+struct Runs {
+  int units;
+  int teams;
+
+  JAXFLASH_DEVICE int start_of(int team) const {
+    return uint64_t(team) * unsigned(units) / unsigned(teams);
+  }
+  JAXFLASH_DEVICE int team_of(unsigned unit) const {
+    return (uint64_t{unit + 1} * unsigned(teams) - 1) / unsigned(units);
+  }
+};
+
 // A block's copy of the prefix sums of the sequences' units, in shared memory.
 template <int kWarps>
 class PrefixSums {
@@ -93,13 +107,11 @@ class PrefixSums {
   JAXFLASH_DEVICE void open(const Parameters& parameters) {
     if (!parameters.unit_ends) count<kWarps>(parameters, unit_ends_, warp_totals_, [](int) {});
     __syncthreads();  // Every sequence's end is there.
-    if (threadIdx.x == 0) quota_ = find_quota(parameters);
-    __syncthreads();
   }
 
   JAXFLASH_DEVICE Interval units_of(const Parameters& parameters, int team) const {
-    const int each = quota_;
-    return {team * each, smaller<int>((team + 1) * each, total(parameters))};
+    const Runs runs = runs_of(parameters);
+    return team < runs.teams ? Interval{runs.start_of(team), runs.start_of(team + 1)} : Interval{};
   }
 
   // From `unit` up to `stop`, or to the end of its item. A whole warp calls this.
@@ -108,15 +120,16 @@ class PrefixSums {
     const int b = sequence_of(parameters, unit);
     const unsigned before = end_of(parameters, b - 1);
     const Units units = Units::of(parameters, b);
-    const unsigned pass = (unit - before) / units.per_item;
+    const unsigned pass = units.passes > 1 ? (unit - before) / units.per_item : 0;
     const unsigned start = before + pass * units.per_item;
     const unsigned end = start + units.per_item;
     const auto key_at = [&](unsigned at) {
-      const int offset = larger<int>(at - start - 1, 0) << parameters.unit_shift;
+      const int offset = smaller(at - start, units.per_item - 1) << parameters.unit_shift;
       return units.keys.begin + smaller(offset, units.keys.end - units.keys.begin);
     };
-    const int first_team = start / quota_;
-    const int last_team = (end - 1) / quota_;
+    const Runs runs = runs_of(parameters);
+    const int first_team = runs.team_of(start);
+    const int last_team = runs.team_of(end - 1);
     return {{b, static_cast<int>(pass), first_team, last_team - first_team + 1},
             {key_at(unit), key_at(smaller(stop, end))},
             smaller(stop, end)};
@@ -126,16 +139,11 @@ class PrefixSums {
   JAXFLASH_DEVICE unsigned end_of(const Parameters& parameters, int b) const {
     return b < 0 ? 0 : parameters.unit_ends ? parameters.unit_ends[b] : unit_ends_[b];
   }
-  JAXFLASH_DEVICE unsigned total(const Parameters& parameters) const {
-    return end_of(parameters, parameters.call.attention.shape.batch - 1);
-  }
-  JAXFLASH_DEVICE unsigned find_quota(const Parameters& parameters) const {
-    constexpr unsigned kLeast = 2;
-    const unsigned even = larger(kLeast, ceil_div<unsigned>(total(parameters), parameters.teams));
-    // Sequences of one length stay whole, with nothing to combine, if that leaves few teams idle.
-    const unsigned batch = larger(parameters.call.attention.shape.batch, 1);
-    const unsigned whole = round_up(even, larger(1u, total(parameters) / batch));
-    return total(parameters) % batch == 0 && whole <= even + even / 16 ? whole : even;
+  // Every team at work has a unit of keys, or two units.
+  JAXFLASH_DEVICE Runs runs_of(const Parameters& parameters) const {
+    const int batch = parameters.call.attention.shape.batch;
+    const int units = end_of(parameters, batch - 1);
+    return {units, clamped(larger(units / 2, units - batch), 1, parameters.teams)};
   }
 
   // The first sequence that ends after `unit`. Each lane probes one.
@@ -152,7 +160,6 @@ class PrefixSums {
     return low;
   }
 
-  unsigned quota_;  // of units, for each team
   int unit_ends_[kSmallBatch];
   int warp_totals_[kWarps];
 };

@@ -49,15 +49,8 @@ JAXFLASH_DEVICE void differentiate_band(const BackwardParameters& parameters,
         parameters.call, parameters.plan, parameters.scalars, coord, terms, statistics, hide_in,
         scores, cotangents);
   } else {
-    hide_in(scores, -INFINITY);
-    restore_probabilities(scores, parameters.scalars.scale, statistics);
-    cotangents.each([&](float& x, int half, int slot) {
-      x = scores(half, slot) * (x - statistics.delta(half, slot));
-    });
-    if (__builtin_expect(parameters.plan.zeroes_hidden_pairs, false)) {
-      if constexpr (kWeights) hide_in(scores, 0.0f);
-      hide_in(cotangents, 0.0f);
-    }
+    differentiate_plain<true, kWeights>(parameters.plan, parameters.scalars, statistics, hide_in,
+                                        scores, cotangents);
   }
 }
 

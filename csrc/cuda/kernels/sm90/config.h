@@ -84,8 +84,7 @@ struct Config {
                                 : kHeadDims.head == 256         ? 8
                                                                 : 16;
   // Whether there are registers to read a bias while the dot products run.
-  static constexpr bool kFetchesBias =
-      kGeneral && kHeadDims.head <= (kPass == Pass::kForward ? 128 : 96);
+  static constexpr bool kFetchesBias = kGeneral && kHeadDims.head <= 96;
   // Forward: beside keys of 192, only a narrow panel of ones fits after the values.
   static constexpr int kValuePanel =
       kHeadDims.head == 192 && kHeadDims.value == 128 ? 32 : panel_width(kHeadDims.value);

@@ -49,17 +49,9 @@ class KeyReader {
       return pipeline.producer_commit(use);
     }
     pipeline.producer_commit(use, Tile::kBytes, [&](uint64_t* barrier) {
-      if (!pages_.tables) tile.load(map, source_, barrier, 0, column);
+      if (is_one_box()) tile.load(map, source_, barrier, 0, column);
     });
-    if (pages_.tables) load_boxes(tile, map, pipeline.barrier(use), column);
-  }
-
-  // For a whole tile.
-  template <class Tile>
-  JAXFLASH_DEVICE void prefetch(const TensorMap& map) const {
-    if (gathers()) return;
-    if (pages_.tables ? box_row() < kColumns : lane_index() == 0) Tile::prefetch_to_l2(map, source_);
-    __syncwarp();
+    if (!is_one_box()) load_boxes(tile, map, pipeline.barrier(use), column);
   }
 
  private:
@@ -78,8 +70,7 @@ class KeyReader {
           array.at<uint16_t>(0, page < 0 ? 0 : pages_.token_of(page, key), source_.head);
 #pragma unroll 4
       for (int column = 0; column < Tile::kPanels * Tile::kPanelWidth; column += 8) {
-        start_copy<16>(tile.address(row, column),
-                       source + first_column + column,
+        start_copy<16>(tile.address(row, column), source + first_column + column,
                        page >= 0 && first_column + column < array.width);
       }
     }
@@ -112,7 +103,8 @@ class KeyReader {
   }
 
   JAXFLASH_DEVICE int box_rows() const { return page_box_rows(pages_, kColumns); }
-  JAXFLASH_DEVICE int box_row() const { return lane_index() * box_rows(); }
+  JAXFLASH_DEVICE int box_row() const { return is_one_box() ? 0 : lane_index() * box_rows(); }
+  JAXFLASH_DEVICE bool is_one_box() const { return !pages_.tables || box_rows() == kColumns; }
 
   const Attention& attention_;
   const Pages& pages_;

@@ -31,20 +31,6 @@ struct alignas(1024) SharedTile : Panels<kRows, kWidth, kPanelWidthValue> {
     return shared_address(this) + Layout::offset_of(row, column);
   }
 
-  // Reads a warp's rows, as a left factor.
-  template <class Element>
-  JAXFLASH_DEVICE void read(PackedFragment<Element, kWidth>& fragment, int first_row) const {
-    const uint32_t start = address(first_row + lane_index() % 16, lane_index() / 16 * 8);
-#pragma unroll
-    for (int column = 0; column < kWidth; column += 16) {
-      uint32_t* const words = fragment.registers + column / 4;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(Layout::moved(start, 0, column))
-                   : "memory");
-    }
-  }
-
   // One thread calls these three.
   JAXFLASH_DEVICE void load(const TensorMap& map, const TileSource& source, uint64_t* barrier,
                             int first_row = 0, int source_column = 0) {

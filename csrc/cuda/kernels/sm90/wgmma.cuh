@@ -70,7 +70,8 @@ JAXFLASH_DEVICE void start_adding_products(Fragment<kWidth>& result,
 #pragma unroll
   for (int i = 0; i < kGroupRows; i += kProductDepth) {
     Wgmma<Element, kWidth, kAlongRows, kLeftAlong>::from_shared(
-        result.registers, true, kLeftAlong == kAlongRows ? left.along_rows(0, i) : left.along_width(0, i),
+        result.registers, true,
+        kLeftAlong == kAlongRows ? left.along_rows(0, i) : left.along_width(0, i),
         right.along_rows(0, i));
   }
   wgmma_commit();

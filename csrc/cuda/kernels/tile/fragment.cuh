@@ -145,7 +145,8 @@ JAXFLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, const float 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);
-    store_row(fragment, half, factors[half], array.at<Element>(rows.batch, rows.first + row, head) + first_column,
+    store_row(fragment, half, factors[half],
+              array.at<Element>(rows.batch, rows.first + row, head) + first_column,
               row < rows.count ? array.width - first_column : 0);
   }
 }

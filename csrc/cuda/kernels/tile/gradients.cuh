@@ -67,6 +67,25 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
   if (kWeights && drops) kept.fill_others(scores, 0.0f);
 }
 
+// The same with no option.
+template <bool kCotangents, bool kWeights, int kColumns, class Statistics, class Hide>
+JAXFLASH_DEVICE void differentiate_plain(const Plan& plan, const Scalars& scalars,
+                                         const Statistics& statistics, Hide hide,
+                                         Fragment<kColumns>& scores,
+                                         Fragment<kColumns>& cotangents) {
+  hide(scores, -INFINITY);
+  restore_probabilities(scores, scalars.scale, statistics);
+  if constexpr (kCotangents) {
+    cotangents.each([&](float& x, int half, int slot) {
+      x = scores(half, slot) * (x - statistics.delta(half, slot));
+    });
+  }
+  if (__builtin_expect(plan.zeroes_hidden_pairs, false)) {
+    if constexpr (kWeights) hide(scores, 0.0f);
+    if constexpr (kCotangents) hide(cotangents, 0.0f);
+  }
+}
+
 // A query's dot product with its unscaled gradient, over that one's columns from `first_column`.
 template <class Element, int kColumns>
 JAXFLASH_DEVICE float find_scale_gradient(const Attention& attention, const TileCoord& coord,

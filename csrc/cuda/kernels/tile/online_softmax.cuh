@@ -39,12 +39,24 @@ JAXFLASH_DEVICE float own_maximum(const Fragment<kColumns>& scores, int half) {
 
 // `exponents(half, slot, offset)` is an element's logit times log2(e), plus `offset`.
 template <int kColumns>
-JAXFLASH_DEVICE auto linear_exponents(const Fragment<kColumns>& scores, float factor) {
-  return [&scores, multiplier = factor * kLog2E](int half, int slot, float offset) {
+struct LinearExponents {
+  const Fragment<kColumns>& scores;
+  float multiplier;
+
+  JAXFLASH_DEVICE float operator()(int half, int slot, float offset) const {
     return fmaf(scores(half, slot), multiplier, offset);
-  };
+  }
+};
+
+template <int kColumns>
+JAXFLASH_DEVICE LinearExponents<kColumns> linear_exponents(const Fragment<kColumns>& scores,
+                                                           float factor) {
+  return {scores, factor * kLog2E};
 }
 
+#ifndef X_MAXV
+#define X_MAXV 2
+#endif
 // Logits are `factor` times the scores. `keeps(half, slot)` says which weights dropout leaves, and
 // is asked only if `kDrops`.
 template <class Element, bool kDrops = false>
@@ -86,7 +98,11 @@ class OnlineSoftmax {
     const float multiplier = factor * kLog2E;
     const float offsets[] = {-shifts_[0] * multiplier, -shifts_[1] * multiplier};
     Fragment<kColumns> exact;
-    Sums sums{.heaviest = {sums_.heaviest[0], sums_.heaviest[1]}};
+    Sums sums;
+    constexpr bool kIsLinear = X_MAXV > 0 && std::is_same_v<Exponents, LinearExponents<kColumns>>;
+    if constexpr (kFindsMaxima && kIsLinear) {
+      if (tries) note_maxima(exponents.scores);
+    }
     if (kEarly > 0 && __builtin_expect(tries, true)) {
       weigh<0, kEarly>(exponents, offsets, keeps, exact, sums);
     } else if (kEarly > 0) {  // Left undefined, they would hold registers all the time.
@@ -103,7 +119,10 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums_.all[half] += sums.all[half];
-      sums_.heaviest[half] = sums.heaviest[half];
+      if constexpr (kFindsMaxima && !kIsLinear) {
+        maxima_[half] = fmaxf(maxima_[half],
+                              shifts_[half] + __fdividef(__log2f(sums.heaviest[half]), multiplier));
+      }
       if (kDrops) sums_.dropped[half] += sums.dropped[half];
     }
     return true;
@@ -123,6 +142,7 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float old = shifts_[half];
       const float top = quad_max(own_tops[half]);
+      maxima_[half] = fmaxf(maxima_[half], top);
       const float wanted = shift_for(top, own_tops[half], multiplier);
       const bool fits = fast_exp2((top - old) * multiplier) <= kSlack * limits_[half];
       shifts_[half] = fits ? old : fmaxf(old, wanted);
@@ -151,9 +171,6 @@ class OnlineSoftmax {
     rescale(corrections);
 
     Sums sums;
-    if constexpr (kFindsMaxima) {
-      sums = {.heaviest = {sums_.heaviest[0] * corrections[0], sums_.heaviest[1] * corrections[1]}};
-    }
     Fragment<kColumns> exact;
     const auto exponents = [&](int half, int slot, float offset) {
       return fmaf(scores(half, slot), multipliers[half], offset);
@@ -163,7 +180,6 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums_.all[half] = __fmul_rn(sums_.all[half], corrections[half]) + sums.all[half];
-      sums_.heaviest[half] = sums.heaviest[half];
       if (kDrops) {
         sums_.dropped[half] =
             __fmul_rn(sums_.dropped[half], corrections[half]) + sums.dropped[half];
@@ -192,7 +208,7 @@ class OnlineSoftmax {
   JAXFLASH_DEVICE float shift(int half) const { return shifts_[half]; }
   JAXFLASH_DEVICE float sum(int half) const { return quad_sum(sums_.all[half]); }
   JAXFLASH_DEVICE float max_logit(int half, float factor) const {
-    return __fmul_rn(shifts_[half], factor) + logf(quad_max(sums_.heaviest[half]));
+    return __fmul_rn(quad_max(maxima_[half]), factor);
   }
 
   // What a sum under the rounded weights must be multiplied by, to stand for one under the exact
@@ -213,6 +229,25 @@ class OnlineSoftmax {
   static constexpr bool kIsWide = std::is_same_v<Element, __nv_bfloat16>;  // in its range
   static constexpr float kUnsettled = -1;
   static constexpr float kSlack = 1.02f;  // for the roundings of a weight that is just in range
+
+  // As integers, Hopper compares three scores in one instruction. That finds their maximum unless
+  // all are negative, which matters only to a row that has seen nothing better.
+  template <int kColumns>
+  JAXFLASH_DEVICE void note_maxima(const Fragment<kColumns>& scores) {
+    if (X_MAXV == 1 || __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0)) {
+      maxima_[0] = fmaxf(maxima_[0], own_maximum(scores, 0));
+      maxima_[1] = fmaxf(maxima_[1], own_maximum(scores, 1));
+      return;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int top = __float_as_int(maxima_[half]);
+#pragma unroll
+      for (int slot = 0; slot < kColumns / 4; ++slot)
+        top = max(top, __float_as_int(scores(half, slot)));
+      maxima_[half] = __int_as_float(top);
+    }
+  }
 
   // Where a shift moves, given a step's maximum and this lane's share of it. Distances are in
   // bits.
@@ -264,6 +299,7 @@ class OnlineSoftmax {
   float shifts_[2] = {-INFINITY, -INFINITY};  // as scores, without their factor
   // See `limit_at`. An unsettled row's shift takes the next maximum, however near.
   float limits_[2] = {kUnsettled, kUnsettled};
+  float maxima_[2] = {-INFINITY, -INFINITY};  // of this lane's scores, with `kFindsMaxima`
   Sums sums_;
 };
 

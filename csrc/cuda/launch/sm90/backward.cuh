@@ -9,8 +9,10 @@
 namespace jaxflash::cuda::sm90 {
 
 // Fills in all but the results and the schedule.
-template <bool kOwnsKeys, class RowTile, class RowValueTile, class ColumnTile, class ColumnValueTile>
-Status describe_operands(const BackwardCall& call, const Prepass& prepass, BackwardParameters& parameters) {
+template <bool kOwnsKeys, class RowTile, class RowValueTile, class ColumnTile,
+          class ColumnValueTile>
+Status describe_operands(const BackwardCall& call, const Prepass& prepass,
+                         BackwardParameters& parameters) {
   const Attention& attention = call.attention;
   const int batch = attention.shape.batch;
   parameters = {.call = call,
@@ -42,8 +44,10 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
   const Attention& attention = call.attention;
   const Shape& shape = attention.shape;
   BackwardParameters parameters;
-  JAXFLASH_TRY((describe_operands<Kernel::kOwnsKeys, typename Kernel::RowTile, typename Kernel::RowValueTile,
-                typename Kernel::ColumnTile, typename Kernel::ColumnValueTile>(call, prepass, parameters)));
+  JAXFLASH_TRY(
+      (describe_operands<Kernel::kOwnsKeys, typename Kernel::RowTile, typename Kernel::RowValueTile,
+                         typename Kernel::ColumnTile, typename Kernel::ColumnValueTile>(
+          call, prepass, parameters)));
   JAXFLASH_TRY(describe_result<Kernel::kHeadSize>(
       parameters.row_gradient, Kernel::kOwnsKeys ? call.key_gradient : call.query_gradient,
       shape.batch));

@@ -23,10 +23,13 @@ Status describe_queries(const Attention& attention, const Plan& plan, TensorMap&
 
 // Or values, for a `KeyReader`.
 template <class Tile>
-Status describe_keys(const Attention& attention, const TokenArray& array, const Plan& plan, TensorMap& map) {
+Status describe_keys(const Attention& attention, const TokenArray& array, const Plan& plan,
+                     TensorMap& map) {
   const Pages& pages = plan.pages;
-  return pages.tables ? describe<Tile>(map, array, pages.count, attention.mask.keys, page_box_rows(pages, Tile::kHeight))
-                      : describe<Tile>(map, array, entries_of(attention, plan), attention.mask.keys);
+  return pages.tables
+             ? describe<Tile>(map, array, pages.count, attention.mask.keys,
+                              page_box_rows(pages, Tile::kHeight))
+             : describe<Tile>(map, array, entries_of(attention, plan), attention.mask.keys);
 }
 
 // Fills in all but the schedule.
@@ -39,9 +42,12 @@ Status describe_call(const ForwardCall& call, const Plan& plan, ForwardParameter
                 .polynomial_softcap = PolynomialSoftcap::of(attention.score, attention.dtype),
                 .plan = plan};
   JAXFLASH_TRY(describe_queries<typename Kernel::QueryTile>(attention, plan, parameters.query));
-  JAXFLASH_TRY(describe_keys<typename Kernel::KeyTile>(attention, attention.key, plan, parameters.key));
-  JAXFLASH_TRY(describe_keys<typename Kernel::Values::Tile>(attention, attention.value, plan, parameters.value));
-  return describe_result<Kernel::kValueSize>(parameters.output, call.output, entries_of(attention, plan),
+  JAXFLASH_TRY(
+      describe_keys<typename Kernel::KeyTile>(attention, attention.key, plan, parameters.key));
+  JAXFLASH_TRY(describe_keys<typename Kernel::Values::Tile>(attention, attention.value, plan,
+                                                            parameters.value));
+  return describe_result<Kernel::kValueSize>(parameters.output, call.output,
+                                             entries_of(attention, plan),
                                              plan.query_starts ? mask.queries : Tokens{});
 }
 

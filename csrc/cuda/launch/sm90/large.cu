@@ -1,10 +1,11 @@
 #include "cuda/launch/sm90/large.h"
 
+#include "cuda/kernels/decode/splitkv_wgmma.cuh"
 #include "cuda/kernels/sm90/large/backward.cuh"
 #include "cuda/kernels/sm90/large/forward.cuh"
-#include "cuda/kernels/decode/splitkv_wgmma.cuh"
 #include "cuda/launch/families.h"
 #include "cuda/launch/sm90/backward.cuh"
+#include "cuda/launch/sm90/choice.h"
 #include "cuda/launch/sm90/forward.cuh"
 
 namespace jaxflash::cuda::sm90 {
@@ -26,16 +27,27 @@ Status launch_large(const Queue& queue, Launchable<Parameters> kernel, const cha
 template <class Element, int kHeadSize, int>
 struct LargeFamily {
   static Status run(const ForwardCall& call, const Prepass& prepass, const Queue& queue) {
-    using Kernel = large::Forward<Element, kHeadSize>;
+    if constexpr (kHeadSize == kLargestValue) {
+      if (kernel_options(call.attention) == 0) return launch_forward<false>(call, prepass, queue);
+    }
+    return launch_forward<true>(call, prepass, queue);
+  }
+
+  template <bool kGeneral>
+  static Status launch_forward(const ForwardCall& call, const Prepass& prepass,
+                               const Queue& queue) {
+    using Kernel = large::Forward<Element, kHeadSize, kGeneral>;
     const Attention& attention = call.attention;
     const Plan& plan = prepass.plan;
     ForwardParameters parameters{.call = call, .scalars = Scalars::of(attention), .plan = plan};
     JAXFLASH_TRY(describe_queries<large::Panel>(attention, plan, parameters.query));
     JAXFLASH_TRY(describe_keys<large::Panel>(attention, attention.key, plan, parameters.key));
     JAXFLASH_TRY(describe_keys<large::Panel>(attention, attention.value, plan, parameters.value));
-    JAXFLASH_TRY(schedule_queries(attention, plan, kTokens, queue, prepass.counters, parameters.schedule));
+    JAXFLASH_TRY(
+        schedule_queries(attention, plan, kTokens, queue, prepass.counters, parameters.schedule));
     return launch_large<Kernel>(queue, launchable<large::forward_kernel<Kernel>>,
-                                "cuda/kernels/sm90/large/forward.cuh", "sm90::large::forward_kernel",
+                                "cuda/kernels/sm90/large/forward.cuh",
+                                "sm90::large::forward_kernel",
                                 persistent_blocks(parameters.schedule, queue.device), parameters);
   }
 
@@ -44,10 +56,11 @@ struct LargeFamily {
     const Attention& attention = split.call.attention;
     large::SplitKvParameters parameters{.split = split};
     JAXFLASH_TRY(describe_keys<large::Panel>(attention, attention.key, split.plan, parameters.key));
-    JAXFLASH_TRY(describe_keys<large::Panel>(attention, attention.value, split.plan, parameters.value));
-    return launch_large<Kernel>(queue, launchable<large::splitkv_kernel<Kernel>>,
-                                "cuda/kernels/decode/splitkv_wgmma.cuh", "sm90::large::splitkv_kernel",
-                                split.workers() / kGroupWarps, parameters);
+    JAXFLASH_TRY(
+        describe_keys<large::Panel>(attention, attention.value, split.plan, parameters.value));
+    return launch_large<Kernel>(
+        queue, launchable<large::splitkv_kernel<Kernel>>, "cuda/kernels/decode/splitkv_wgmma.cuh",
+        "sm90::large::splitkv_kernel", split.workers() / kGroupWarps, parameters);
   }
 
   static Status run(const BackwardCall& call, const Prepass& prepass, const Queue& queue) {
@@ -65,28 +78,35 @@ struct LargeFamily {
   template <Pass kPass>
   static Status launch_pass(const BackwardCall& call, const Prepass& prepass, int* counter,
                             const Queue& queue) {
-    using Kernel = large::Backward<Element, kPass>;
+    const auto run = kernel_options(call.attention)
+                         ? launch_backward<large::Backward<Element, kPass, true>>
+                         : launch_backward<large::Backward<Element, kPass, false>>;
+    return run(call, prepass, counter, queue);
+  }
+
+  template <class Kernel>
+  static Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* counter,
+                                const Queue& queue) {
     using large::Panel;
     const Attention& attention = call.attention;
     const Shape& shape = attention.shape;
     BackwardParameters parameters;
-    JAXFLASH_TRY((describe_operands<Kernel::kOwnsKeys, Panel, Panel, Panel, Panel>(call, prepass, parameters)));
+    JAXFLASH_TRY((describe_operands<Kernel::kOwnsKeys, Panel, Panel, Panel, Panel>(call, prepass,
+                                                                                   parameters)));
     parameters.row_gradient.array = Kernel::kOwnsKeys ? call.key_gradient : call.query_gradient;
     parameters.value_gradient.array = call.value_gradient;
     Schedule& schedule = parameters.schedule;
     JAXFLASH_TRY(make_schedule(attention, attention.mask.tokens<Kernel::kSide>().count, kTokens,
-                               Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads, queue.device, counter, schedule));
+                               Kernel::kOwnsKeys ? call.key_gradient.heads : shape.heads,
+                               queue.device, counter, schedule));
     if (Kernel::kOwnsKeys) {  // Blocks must find the queries in L2, which holds few of such heads.
-      schedule.section_heads = clamped(cached_heads(shape) / schedule.query_heads, 1, schedule.section_heads);
+      schedule.section_heads =
+          clamped(cached_heads(shape) / schedule.query_heads, 1, schedule.section_heads);
       schedule.descends = true;
-#ifdef X_HARNESS
-      if (x_knobs[0]) schedule.section_heads = x_knobs[0];
-      if (x_knobs[1]) schedule.descends = false;
-#endif
     }
-    return launch_large<Kernel>(queue, launchable<large::backward_kernel<Kernel>>,
-                                "cuda/kernels/sm90/large/backward.cuh", "sm90::large::backward_kernel",
-                                persistent_blocks(schedule, queue.device), parameters);
+    return launch_large<Kernel>(
+        queue, launchable<large::backward_kernel<Kernel>>, "cuda/kernels/sm90/large/backward.cuh",
+        "sm90::large::backward_kernel", persistent_blocks(schedule, queue.device), parameters);
   }
 };
 
@@ -109,8 +129,11 @@ decode::SplitKvKernel large_splitkv() {
   const auto start = [](const decode::Parameters& parameters, const Queue& queue) {
     return run_in_family(parameters.call.attention, parameters, queue);
   };
-  return {.launch = start, .tile_rows = kWarpRows, .workers = kGroupWarps,
-          .joint_tiles = kGroupWarps, .least_unit_shift = kExponent<kTokens>};
+  return {.launch = start,
+          .tile_rows = kWarpRows,
+          .workers = kGroupWarps,
+          .joint_tiles = kGroupWarps,
+          .least_unit_shift = kExponent<kTokens>};
 }
 
 }  // namespace jaxflash::cuda::sm90

@@ -10,20 +10,16 @@
 #include "cuda/kernels/tile/gradients.cuh"
 #include "cuda/kernels/tile/tile_iterator.cuh"
 
-#ifndef X_GENERAL
-#define X_GENERAL 1
-#endif
-
 namespace jaxflash::cuda::sm90::large {
 
-template <class ElementType, Pass kPass>
+template <class ElementType, Pass kPass, bool kGeneral>
 struct Backward {
   using Element = ElementType;
   static constexpr bool kOwnsKeys = kPass != Pass::kQueries;
   static constexpr bool kFindsDs = kPass != Pass::kValues;
   static constexpr Side kSide = kOwnsKeys ? Side::kKeys : Side::kQueries;
   static constexpr int kStreamed = 3;
-  using Steps = TileScheduler<kSide, kTokens, kTokens, kWarpRows, true, false, kLoaderLead>;
+  using Steps = TileScheduler<kSide, kTokens, kTokens, kWarpRows, kGeneral, false, kLoaderLead>;
   using RowTile = SharedTile<kTokens, kLargestValue>;
 
   struct Shared {
@@ -41,26 +37,28 @@ struct Backward {
   static_assert(sizeof(Shared) <= kSharedBytes);
 
   template <Side kWhich>
-  JAXFLASH_DEVICE static TileSource source_of(const BackwardParameters& parameters, const TileCoord& coord) {
+  JAXFLASH_DEVICE static TileSource source_of(const BackwardParameters& parameters,
+                                              const TileCoord& coord) {
     return backward_source<kSide, kWhich>(parameters.call.attention, coord);
   }
 
   JAXFLASH_DEVICE static void schedule(const BackwardParameters& parameters, Shared& shared) {
     shared.steps.run(parameters.call.attention.mask, parameters.plan, parameters.schedule,
                      [&](const TileCoord& coord) {
-      const TileSource rows = source_of<kSide>(parameters, coord);
-      if (!elected()) return;
-      RowTile::prefetch_to_l2(parameters.rows, rows);
-      if (kFindsDs) RowTile::prefetch_to_l2(parameters.row_values, rows);
-    });
+                       const TileSource rows = source_of<kSide>(parameters, coord);
+                       if (!elected()) return;
+                       RowTile::prefetch_to_l2(parameters.rows, rows);
+                       if (kFindsDs) RowTile::prefetch_to_l2(parameters.row_values, rows);
+                     });
   }
 
   template <class Part, class AnyPipeline>
   JAXFLASH_DEVICE static void load_part(AnyPipeline& pipeline, unsigned use, Part& part,
-                                        const TensorMap& map, const TileSource& source, int column) {
+                                        const TensorMap& map, const TileSource& source,
+                                        int column) {
     pipeline.producer_acquire(use);
-    pipeline.producer_commit(use, Part::kBytes,
-                             [&](uint64_t* barrier) { part.load(map, source, barrier, 0, column); });
+    pipeline.producer_commit(
+        use, Part::kBytes, [&](uint64_t* barrier) { part.load(map, source, barrier, 0, column); });
   }
 
   JAXFLASH_DEVICE static void load_tile(Shared& shared, int tile, unsigned step,
@@ -82,22 +80,26 @@ struct Backward {
         pipeline.producer_commit(item++, (1 + kFindsDs) * RowTile::kBytes, [&](uint64_t* barrier) {
           reinterpret_cast<RowTile&>(shared.tiles.rows).load(parameters.rows, rows, barrier);
           if constexpr (kFindsDs)
-            reinterpret_cast<RowTile&>(shared.row_values).load(parameters.row_values, rows, barrier);
+            reinterpret_cast<RowTile&>(shared.row_values)
+                .load(parameters.row_values, rows, barrier);
         });
       }
       Steps::prefetch_arrays(parameters.call.attention, next);
-      load_tile(shared, 0, step, parameters.columns, source_of<opposite(kSide)>(parameters, next.coord));
+      load_tile(shared, 0, step, parameters.columns,
+                source_of<opposite(kSide)>(parameters, next.coord));
     });
   }
 
-  JAXFLASH_DEVICE static void load_column_values(const BackwardParameters& parameters, Shared& shared) {
+  JAXFLASH_DEVICE static void load_column_values(const BackwardParameters& parameters,
+                                                 Shared& shared) {
     for (unsigned step = 0; !(shared.steps.wait(step) & Step::kStop); ++step) {
       const TileSource source = source_of<opposite(kSide)>(parameters, shared.steps.coord_of(step));
       if constexpr (kFindsDs) {
-#ifdef X_PREFETCH
-        if (elected()) { RowTile::prefetch_to_l2(parameters.column_values, source); RowTile::prefetch_to_l2(parameters.columns, source); }
+        if (elected()) {  // Neither has room to wait for memory.
+          RowTile::prefetch_to_l2(parameters.column_values, source);
+          RowTile::prefetch_to_l2(parameters.columns, source);
+        }
         __syncwarp();
-#endif
 #pragma unroll 1
         for (int panel = 0; panel < RowTile::kPanels; ++panel) {
           const unsigned use = step * RowTile::kPanels + panel;
@@ -117,23 +119,16 @@ struct Backward {
       const Panel& own = shared.row_values.panels[panel];
       const Panel& other = shared.streamed[(first + panel) % kStreamed];
       shared.stream_pipeline.consumer_wait(first + panel);
-      continue_dot_products<Element>(cotangents, panel > 0, kOwnsKeys ? other : own, kOwnsKeys ? own : other);
-#ifdef X_EAGER
-      finish_products<0>();
+      continue_dot_products<Element>(cotangents, panel > 0, kOwnsKeys ? other : own,
+                                     kOwnsKeys ? own : other);
+      finish_products<0>();  // The panel's next load is what the products wait for.
       shared.stream_pipeline.consumer_release(first + panel);
     }
     pin(cotangents);
-#else
-      if (panel == 0) continue;
-      finish_products<1>();
-      shared.stream_pipeline.consumer_release(first + panel - 1);
-    }
-    finish_products<0>(cotangents);
-    shared.stream_pipeline.consumer_release(first + RowTile::kPanels - 1);
-#endif
   }
 
-  JAXFLASH_DEVICE static void score(const BackwardParameters& parameters, Shared& shared, int warp) {
+  JAXFLASH_DEVICE static void score(const BackwardParameters& parameters, Shared& shared,
+                                    int warp) {
     const BackwardCall& call = parameters.call;
     const Attention& attention = call.attention;
     const Plan& plan = parameters.plan;
@@ -143,7 +138,8 @@ struct Backward {
       int flags = shared.steps.wait(step);
       if (flags & Step::kStop) return scorer.stop();
       const TileCoord tile = shared.steps.coord_of(step);
-      const TileCoord coord{tile.b, tile.head, (kOwnsKeys ? tile.column : tile.row) + warp * kWarpRows,
+      const TileCoord coord{tile.b, tile.head,
+                            (kOwnsKeys ? tile.column : tile.row) + warp * kWarpRows,
                             kOwnsKeys ? tile.row : tile.column};
       QueryStatistics<2> statistics;
       statistics.load(call, parameters.delta, coord, coord.row + row_in_warp(0), 8);
@@ -154,36 +150,39 @@ struct Backward {
       LogitTerms terms;
       if constexpr (kFindsDs) find_cotangents(shared, step, cotangents);
       scorer.multiply(scores, step, [&] {
-        if (X_GENERAL) terms = LogitTerms::of<Side::kQueries>(attention, parameters.scalars, coord);
+        if (kGeneral) terms = LogitTerms::of<Side::kQueries>(attention, parameters.scalars, coord);
         statistics.settle();
       });
       if (flags & Step::kLast) shared.signals.row_pipeline.consumer_release(item++);
-      // The flags may speak for the keys' spans, and a query's may have holes where those have none.
+      // The flags may speak for the keys' spans, and a query's may have holes where those have
+      // none.
       if (plan.query_spans) flags |= Step::kCompareSegments;
       const auto hide_in = [&](Scores& fragment, float filler) {
-        hide<true>(attention.mask, plan, coord, flags, fragment, filler);
+        hide<kGeneral>(attention.mask, plan, coord, flags, fragment, filler);
       };
-#if X_GENERAL
-      differentiate<Element, Side::kQueries, kFindsDs, !kFindsDs>(
-          call, plan, parameters.scalars, coord, terms, RowStatistics{statistics, call, coord}, hide_in, scores, cotangents);
-#else
-      hide_in(scores, -INFINITY);
-      restore_probabilities(scores, parameters.scalars.scale, RowStatistics{statistics, call, coord});
-      if (kFindsDs) cotangents.each([&](float& x, int half, int slot) { x = scores(half, slot) * (x - statistics.deltas[half]); });
-#endif
+      const RowStatistics rows{statistics, call, coord};
+      if constexpr (kGeneral) {
+        differentiate<Element, Side::kQueries, kFindsDs, !kFindsDs>(
+            call, plan, parameters.scalars, coord, terms, rows, hide_in, scores, cotangents);
+      } else {
+        differentiate_plain<kFindsDs, !kFindsDs>(plan, parameters.scalars, rows, hide_in, scores,
+                                                 cotangents);
+      }
       typename Scorer::Weights weights;
       weights.assign(kFindsDs ? cotangents : scores);
       scorer.post(weights, 1, 1, flags & Step::kLast);
-      if (flags & Step::kLast) scorer.post_result(targets_of(parameters, Steps::of_warp(tile, warp)));
+      if (flags & Step::kLast)
+        scorer.post_result(targets_of(parameters, Steps::of_warp(tile, warp)));
     }
   }
 
-  JAXFLASH_DEVICE static RowTargets targets_of(const BackwardParameters& parameters, const TileCoord& item) {
+  JAXFLASH_DEVICE static RowTargets targets_of(const BackwardParameters& parameters,
+                                               const TileCoord& item) {
     const Attention& attention = parameters.call.attention;
     const Scalars& scalars = parameters.scalars;
     const float factor = kFindsDs ? scalars.scale_of(attention.score, item.b) : scalars.keep_factor;
-    return targets_in(kFindsDs ? parameters.row_gradient.array : parameters.value_gradient.array, {},
-                      {item.b, 0, attention.mask.tokens<kSide>().count},
+    return targets_in(kFindsDs ? parameters.row_gradient.array : parameters.value_gradient.array,
+                      {}, {item.b, 0, attention.mask.tokens<kSide>().count},
                       item.head / parameters.schedule.query_heads, item.row, {factor, factor});
   }
 };
@@ -208,7 +207,9 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
       },
       [&](int warp) JAXFLASH_INLINED {
         if (warp < kGroupWarps) return Kernel::score(parameters, shared, warp);
-        SummingWarp<typename Kernel::Element, Kernel::kSide, Shared>(shared, Kernel::kFindsDs, warp - kGroupWarps).run();
+        SummingWarp<typename Kernel::Element, Kernel::kSide, Shared>(shared, Kernel::kFindsDs,
+                                                                     warp - kGroupWarps)
+            .run();
       });
 }
 

@@ -7,17 +7,13 @@
 #include "cuda/kernels/sm90/large/summing.cuh"
 #include "cuda/kernels/sm90/queries.cuh"
 
-#ifndef X_GENERAL
-#define X_GENERAL 1
-#endif
-
 namespace jaxflash::cuda::sm90::large {
 
-template <class ElementType, int kHeadSize>
+template <class ElementType, int kHeadSize, bool kGeneral>
 struct Forward {
   using Element = ElementType;
   static constexpr Side kSide = Side::kQueries;
-  using Steps = TileScheduler<kSide, kTokens, kTokens, kWarpRows, X_GENERAL, true, kLoaderLead>;
+  using Steps = TileScheduler<kSide, kTokens, kTokens, kWarpRows, kGeneral, true, kLoaderLead>;
   using QueryTile = SharedTile<kTokens, kHeadSize>;
 
   struct Shared {
@@ -34,19 +30,22 @@ struct Forward {
   JAXFLASH_DEVICE static void schedule(const ForwardParameters& parameters, Shared& shared) {
     shared.steps.run(parameters.call.attention.mask, parameters.plan, parameters.schedule,
                      [&](const TileCoord& coord) {
-      each_query_box<Steps>(parameters, {coord}, 0, [&](const TileSource& source, int) {
-        if (elected()) QueryTile::prefetch_to_l2(parameters.query, source);
-      });
-    });
+                       each_query_box<Steps>(
+                           parameters, {coord}, 0, [&](const TileSource& source, int) {
+                             if (elected()) QueryTile::prefetch_to_l2(parameters.query, source);
+                           });
+                     });
   }
 
   JAXFLASH_DEVICE static void load(const ForwardParameters& parameters, Shared& shared) {
     const Attention& attention = parameters.call.attention;
     unsigned item = 0;
-    KeyLoaders(attention, parameters.plan, shared).load_keys(parameters.key, [&](const Step& first) {
-      load_group_queries<Steps>(parameters, first, 0, reinterpret_cast<QueryTile&>(shared.tiles.rows),
-                                shared.signals.row_pipeline, item++);
-    });
+    KeyLoaders(attention, parameters.plan, shared)
+        .load_keys(parameters.key, [&](const Step& first) {
+          load_group_queries<Steps>(parameters, first, 0,
+                                    reinterpret_cast<QueryTile&>(shared.tiles.rows),
+                                    shared.signals.row_pipeline, item++);
+        });
   }
 
   JAXFLASH_DEVICE static void score(const ForwardParameters& parameters, Shared& shared, int warp) {
@@ -54,7 +53,8 @@ struct Forward {
     const Attention& attention = call.attention;
     const Scalars& scalars = parameters.scalars;
     Steps& steps = shared.steps;
-    ScoringWarp<Element, kSide, Shared> scorer(shared, attention.is_latent(), true, warp);
+    ScoringWarp<Element, kSide, Shared> scorer(shared, attention.is_latent(),
+                                               !attention.is_latent(), warp);
     for (unsigned item = 0, step = 0; !(steps.wait(step) & Step::kStop); ++item) {
       const TileCoord first = steps.coord_of(step, warp);
       const WarpSpans spans = steps.spans_of(attention.mask, parameters.plan, step, warp);
@@ -62,12 +62,12 @@ struct Forward {
       PostedSoftmax<Element> softmax;
       float factor = scalars.scale;
       shared.signals.row_pipeline.consumer_wait(item);
-      scorer.hold_rows();
       for (bool is_last = false; !is_last; ++step) {
         Scores scores;
         int flags;
         FragmentBits<kTokens> visible;
         scorer.multiply(scores, step, [&] {
+          softmax.catch_up();
           flags = steps.wait(step);
           if (flags & Step::kPartial)
             visible = steps.visible(attention.mask, parameters.plan, spans, step, flags, warp);
@@ -75,14 +75,16 @@ struct Forward {
         is_last = flags & Step::kLast;
         if (is_last) shared.signals.row_pipeline.consumer_release(item);
         const TileCoord coord = steps.coord_of(step, warp);
-        if (X_GENERAL) factor = make_logits<Element, kSide>(attention, scalars, terms, coord, scores);
+        if (kGeneral)
+          factor = make_logits<Element, kSide>(attention, scalars, terms, coord, scores);
         if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
         softmax.post(scorer, scores, factor, is_last, [&](auto& weights) {
-          if (!X_GENERAL || !(kPossibleOptions & kDropout) || !attention.dropout.seeds) return;
+          if (!kGeneral || !(kPossibleOptions & kDropout) || !attention.dropout.seeds) return;
           const FragmentDropout<kSide> dropout(attention, coord);
           weights.keep_only([&](int half, int slot) { return dropout.keeps(half, slot); });
         });
       }
+      softmax.catch_up();
       const TileCoord coord = steps.coord_of(step - 1, warp);
       const StoredRows rows = parameters.plan.rows_of(attention.mask, coord.b);
       const float gain = scalars.gain_of(attention, coord);
@@ -112,11 +114,14 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
       dependency, [&] { Kernel::schedule(parameters, shared); },
       [&] { Kernel::load(parameters, shared); },
       [&](int index) {
-        if (index == 0) KeyLoaders(attention, parameters.plan, shared).load_values(parameters.value);
+        KeyLoaders(attention, parameters.plan, shared)
+            .assist(parameters.key, parameters.value, index);
       },
       [&](int warp) JAXFLASH_INLINED {
         if (warp < kGroupWarps) return Kernel::score(parameters, shared, warp);
-        SummingWarp<typename Kernel::Element, Side::kQueries, Shared>(shared, attention.is_latent(), warp - kGroupWarps).run();
+        SummingWarp<typename Kernel::Element, Side::kQueries, Shared>(shared, attention.is_latent(),
+                                                                      warp - kGroupWarps)
+            .run();
       });
 }
 

@@ -12,50 +12,46 @@ class KeyLoaders {
   JAXFLASH_DEVICE KeyLoaders(const Attention& attention, const Plan& plan, Shared& shared)
       : attention_(attention), reader_(attention, plan), shared_(shared) {}
 
-  // Calls `begin(step)` once an item's first keys are on their way.
-  JAXFLASH_DEVICE void load_keys(const TensorMap& map, auto begin) {
-    const TileUses<Shared::kTiles> uses{attention_.is_latent()};
+  // The loader's warp. Calls `begin(step)` once an item's first keys are on their way.
+  JAXFLASH_DEVICE void load_keys(const TensorMap& keys, auto begin) {
     shared_.steps.follow([&](unsigned step, const Step& next) {
-      const auto [tile, use] = uses.of_columns(step);
-#ifdef X_PREFETCH
-      if (step == 0) reader_.find(next);
-#else
       reader_.find(next);
-#endif
-      auto& keys = shared_.tiles.tiles[tile];
-      load_chunks(tile, use, map, attention_.key);
-      if constexpr (std::decay_t<decltype(keys)>::kHasTail)
-        load(keys.panels[2 * kChunks], tile, kChunks, use, map, attention_.key);
+      load_chunks(uses().of_columns(step), 0, keys, attention_.key);
       if (next.flags & Step::kFirst) begin(next);
-#ifdef X_PREFETCH
-      const int flags = shared_.steps.wait(step + 1);
-      if (flags & Step::kStop) return;
-      reader_.find({shared_.steps.coord_of(step + 1), flags});
-      reader_.template prefetch<SharedTile<64, sizeof(keys) / 128>>(map);
-#endif
     });
   }
 
-  JAXFLASH_DEVICE void load_values(const TensorMap& map) {
-    if (attention_.is_latent()) return;
+  // The other two producer warps. A warp's own latency limits its loads, so the first takes the
+  // values or half of a latent cache's chunks, and the second the tail.
+  JAXFLASH_DEVICE void assist(const TensorMap& keys, const TensorMap& values, int index) {
+    using Tile = std::decay_t<decltype(shared_.tiles.rows)>;
+    if (index == 1 && !Tile::kHasTail) return;
     for (unsigned step = 0;; ++step) {
       const int flags = shared_.steps.wait(step);
       if (flags & Step::kStop) return;
       reader_.find({shared_.steps.coord_of(step), flags});
-      load_chunks(1, step, map, attention_.value);
+      if (index == 0) {
+        load_chunks(uses().of_summands(step), attention_.is_latent(), values, attention_.value);
+      } else if constexpr (Tile::kHasTail) {
+        const auto [tile, use] = uses().of_columns(step);
+        load(shared_.tiles.tiles[tile].panels[2 * kChunks], tile, kChunks, use, keys,
+             attention_.key);
+      }
     }
   }
 
  private:
-  JAXFLASH_DEVICE void load_chunks(unsigned tile, unsigned use, const TensorMap& map,
+  JAXFLASH_DEVICE TileUses<Shared::kTiles> uses() const { return {attention_.is_latent()}; }
+
+  JAXFLASH_DEVICE void load_chunks(TileUse at, int first, const TensorMap& map,
                                    const TokenArray& array) {
 #pragma unroll 1
-    for (int index = 0; index < kChunks; ++index)
-      load(shared_.tiles.tiles[tile].chunk(index), tile, index, use, map, array);
+    for (int index = first; index < kChunks; index += 1 + attention_.is_latent())
+      load(shared_.tiles.tiles[at.tile].chunk(index), at.tile, index, at.use, map, array);
   }
 
-  JAXFLASH_DEVICE void load(auto& part, unsigned tile, int index, unsigned use, const TensorMap& map,
-                            const TokenArray& array) {
+  JAXFLASH_DEVICE void load(auto& part, unsigned tile, int index, unsigned use,
+                            const TensorMap& map, const TokenArray& array) {
     auto& pipeline = shared_.signals.pipelines[tile][index];
     pipeline.producer_acquire(use);
     reader_.load(part, map, array, pipeline, use, index * kChunkWidth);

@@ -8,8 +8,11 @@
 #ifndef X_POST
 #define X_POST 2
 #endif
-#ifndef X_HELD
-#define X_HELD 0
+#ifndef X_DEFER
+#define X_DEFER 0
+#endif
+#ifndef X_MEAN
+#define X_MEAN 0
 #endif
 
 namespace jaxflash::cuda::sm90::large {
@@ -20,20 +23,15 @@ class ScoringWarp {
  public:
   using Weights = PackedFragment<Element, kTokens>;
 
-  // With `may_defer`, the summing groups get a step's weights only when the next dot products are
+  // With `defers`, the summing groups get a step's weights only when the next dot products are
   // nearly done. Their products then keep the tensor cores busy during this group's softmax. A tile
   // that both read cannot be held for so long.
-  JAXFLASH_DEVICE ScoringWarp(Shared& shared, bool sums_columns, bool may_defer, int warp)
-      : shared_(shared), uses_{sums_columns}, defers_(may_defer && (!sums_columns || X_POST >= 10)), warp_(warp) {
+  JAXFLASH_DEVICE ScoringWarp(Shared& shared, bool sums_columns, bool defers, int warp)
+      : shared_(shared), uses_{sums_columns}, defers_(defers), warp_(warp) {
     clear(weights_);
   }
 
-  JAXFLASH_DEVICE void hold_rows() {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) shared_.tiles.rows.chunk(i).read(held_[i], warp_ * kWarpRows);
-  }
-
-  // Calls `meanwhile()` before the last products have ended.
+  // Calls `meanwhile()` once the products have started.
   JAXFLASH_DEVICE void multiply(Scores& scores, unsigned step, auto meanwhile) {
     using Tile = std::decay_t<decltype(shared_.tiles.rows)>;
     const auto [tile, use] = uses_.of_columns(step);
@@ -44,28 +42,21 @@ class ScoringWarp {
     shared_.tiles.tiles[tile].each_part([&, use = use]<class Part>(Part& columns, int index) {
       const auto& rows = reinterpret_cast<const Part&>(shared_.tiles.rows.chunk(index));
       pipelines[index].consumer_wait(use);
-      if (index < kHeld) {
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 128; i += 16) Wgmma<Element, 64>::from_registers(scores.registers, index > 0 || i > 0, held_[index < kHeld ? index : 0].registers + i / 4, columns.along_width(0, i));
-        wgmma_commit();
-      } else
       continue_dot_products<Element>(scores, index > 0, kOwnsKeys ? columns : rows,
                                      kOwnsKeys ? rows : columns);
+      if (index == X_MEAN) meanwhile();
       if (index > 0) {
         finish_products<1>();
         release(index - 1);
       }
-      if (index == X_POST % 10 && is_due_) post_now();
+      if (index == X_POST && is_due_) post_now();
     });
-    meanwhile();
     finish_products<0>(scores);
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) pin(held_[i]);
     release(Tile::kParts - 1);
   }
 
-  JAXFLASH_DEVICE void post(const Weights& weights, float correction, float other_correction, bool is_last) {
+  JAXFLASH_DEVICE void post(const Weights& weights, float correction, float other_correction,
+                            bool is_last) {
     weights_ = weights;
     corrections_[0] = correction;
     corrections_[1] = other_correction;
@@ -86,7 +77,6 @@ class ScoringWarp {
 
  private:
   static constexpr bool kOwnsKeys = kSide == Side::kKeys;
-  static constexpr int kHeld = kOwnsKeys || Shared::kTiles == 1 ? 0 : X_HELD;
 
   JAXFLASH_DEVICE int quad() const { return warp_ * (kWarpSize / 4) + lane_index() / 4; }
 
@@ -111,7 +101,6 @@ class ScoringWarp {
   const bool defers_;
   const int warp_;
   unsigned notices_ = 0;
-  PackedFragment<Element, kChunkWidth> held_[kHeld ? kHeld : 1];
 
   // Those of the step before, until they are posted.
   Weights weights_;
@@ -123,20 +112,28 @@ class ScoringWarp {
 template <class Element>
 class PostedSoftmax : public OnlineSoftmax<Element> {
  public:
+  JAXFLASH_DEVICE PostedSoftmax() { clear(weights_); }
+
   // `drop(weights)` applies dropout.
   template <class Warp>
   JAXFLASH_DEVICE void post(Warp& warp, Scores& scores, float factor, bool is_last, auto drop) {
     Fragment<8> corrections{{1, 1, 1, 1}};
-    typename Warp::Weights weights;
-    this->weigh_step(scores, factor, corrections, rounded_sums_, weights);
-    auto kept = weights;
+    this->weigh_step(scores, factor, corrections, rounded_sums_, weights_);
+    auto kept = weights_;
     drop(kept);
     warp.post(kept, corrections(0, 0), corrections(1, 0), is_last);
+  }
+
+  // Adds up the last weights. It must follow each `post` once, and is best hidden under products.
+  JAXFLASH_DEVICE void catch_up() {
+    pin(weights_);
 #pragma unroll
-    for (int i = 0; i < Warp::Weights::kRegisters; ++i) {
-      const float2 pair = unpack<Element>(weights.registers[i]);
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const float2 pair = unpack<Element>(weights_.registers[i]);
       rounded_sums_[i % 2] = __fadd_rn(rounded_sums_[i % 2], pair.x + pair.y);
     }
+    pin_register(rounded_sums_[0]);
+    pin_register(rounded_sums_[1]);
   }
 
   JAXFLASH_DEVICE float unrounding(int half) const {
@@ -144,6 +141,7 @@ class PostedSoftmax : public OnlineSoftmax<Element> {
   }
 
  private:
+  PackedFragment<Element, kTokens> weights_;
   float rounded_sums_[2] = {};  // of this lane's share
 };
 

@@ -72,8 +72,8 @@ inline constexpr int kGroupQuads = kGroupThreads / 4;
 template <int kTiles>
 struct Signals {
   Notice notices[kGroupQuads];
-  Pipeline<1> notice_pipeline;                  // which also guards the weights
-  Pipeline<1> row_pipeline;                     // one use an item
+  Pipeline<1> notice_pipeline;                 // which also guards the weights
+  Pipeline<1> row_pipeline;                    // one use an item
   Pipeline<1> pipelines[kTiles][kChunks + 1];  // of each part of a tile
 
   JAXFLASH_DEVICE void initialize() {

@@ -55,30 +55,15 @@ class SummingWarp {
     auto& tile = shared_.tiles.tiles[summands.tile];
 #pragma unroll
     for (auto& sums : sums_) pin(sums);
-#ifdef X_RS
-    PackedFragment<Element, 64> weights;
-    if (kSide == Side::kQueries) shared_.tiles.weights.read(weights, threadIdx.x % 128 / 32 * 16);
-#endif
 #pragma unroll
     for (int own = 0; own < kOwnChunks; ++own) {
       pipelines[chunk_of(own)].consumer_wait(summands.use);
-#ifdef X_RS
-      if (kSide == Side::kQueries) { 
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 64; i += 16) Wgmma<Element, 128, kAlongRows>::from_registers(sums_[own].registers, true, weights.registers + i / 4, tile.chunk(chunk_of(own)).along_rows(0, i));
-        wgmma_commit();
-        continue; }
-#endif
       start_adding_products<Element, kSide == Side::kKeys ? kAlongRows : kAlongWidth>(
           sums_[own], shared_.tiles.weights, tile.chunk(chunk_of(own)));
     }
     finish_products<1>();
     pipelines[chunk_of(0)].consumer_release(summands.use);
     finish_products<0>(sums_[0], sums_[1]);
-#ifdef X_RS
-    if (kSide == Side::kQueries) pin(weights);
-#endif
     pipelines[chunk_of(1)].consumer_release(summands.use);
   }
 
@@ -103,7 +88,8 @@ class SummingWarp {
         }
         store_row(sums_[own], half, factor, static_cast<Element*>(row) + first, width - first);
         if (Shared::kHasRemainders && __any_sync(kAllLanes, remainders != nullptr)) {
-          store_row_remainders<Element>(sums_[own], half, factor, remainders + first, width - first);
+          store_row_remainders<Element>(sums_[own], half, factor, remainders + first,
+                                        width - first);
         }
       }
     }
