@@ -52,9 +52,13 @@ struct TokenArray {
 
   JAXFLASH_INLINE int64_t token_stride() const { return int64_t{heads} * width; }
 
+  JAXFLASH_INLINE int64_t offset(int b, int token, int head) const {
+    return ((int64_t{b} * tokens + token) * heads + head) * width;
+  }
+
   template <class Element>
   JAXFLASH_INLINE Element* at(int b, int token, int head) const {
-    return static_cast<Element*>(data) + ((int64_t{b} * tokens + token) * heads + head) * width;
+    return static_cast<Element*>(data) + offset(b, token, head);
   }
 };
 

@@ -27,7 +27,7 @@ SplitKvKernel largest(const Device& device) {
       "cuda/kernels/decode/splitkv_mma.cuh", "sm80::splitkv_kernel");
   SplitKvKernel kernel = splitkv_of(launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source),
                                     kWarpRows, kWarps, 1, kBytes, device);
-  kernel.most_splits = kWarps;
+  kernel.most_splits = smaller(kWarps, kMostSplits);
   return kernel;
 }
 

@@ -98,14 +98,22 @@ JAXFLASH_DEVICE void store_piece(const Real (&values)[kPiece], Real factor, Elem
   }
 }
 
+// The teams that share an item, as one of their workers sees them.
+struct Sharing {
+  int teams;
+  int rank;          // of the worker's own
+  int first_worker;  // that has the same rows
+};
+
 // Calls `await()` before it reads a part.
 template <class Real>
-JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>& tile, int teams,
-                                  int split, auto await) {
+JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>& tile,
+                                  const Sharing& sharing, int split, auto await) {
+  const int teams = sharing.teams;
   const ForwardCall& call = parameters.call;
   const unsigned pieces = ceil_div(call.output.width, kPiece);
   const int quota = ceil_div<unsigned>(tile.rows() * pieces, teams << parameters.split_shift);
-  const int begin = ((tile.own_rank() << parameters.split_shift) + split) * quota;
+  const int begin = ((sharing.rank << parameters.split_shift) + split) * quota;
   const int end = smaller<int>(begin + quota, tile.rows() * pieces);
   // Lanes that have no piece of their own share the others'.
   const int bits = smaller(32 - __clz(quota - 1), 5);
@@ -119,12 +127,11 @@ JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>
     const int column = smaller(own, end - 1) % pieces * kPiece;
     const Row row = tile.row(index);
     const auto row_end = tile.end_of(row);
-    const int64_t offset = tile.template at<int8_t>(call.output, row) -
-                           static_cast<int8_t*>(call.output.data) + column;
-    // The first team's part lies in its other slot.
-    const Real* const first_part = tile.partial(index, 0);
-    const Real* const second_part = tile.partial(index, 1);
-    const int64_t stride = tile.partial(index, 2) - second_part;
+    const int64_t offset = tile.output_offset(row) + column;
+    // The first team's part lies in its second slot.
+    const Real* const first_part = parameters.partial<Real>(2 * sharing.first_worker, index);
+    const int slot_size = parameters.partial_rows * parameters.partial_width();
+    const int64_t stride = int64_t{2} * parameters.team_size() * slot_size;
     await();
     Sums<Real> sums;
     for (int rank = way; rank < teams; rank += kBatch * ways) {
@@ -135,7 +142,7 @@ JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>
         if (rank + i * ways >= teams) continue;
         const int own_rank = rank + i * ways;
         parts[i] = Sums<Real>::load(
-            parameters, own_rank == 0 ? first_part : second_part + (own_rank - 1) * stride, column);
+            parameters, first_part + (own_rank == 0 ? slot_size : own_rank * stride), column);
       }
 #pragma unroll
       for (const auto& part : parts) top = larger(top, part.shift);
@@ -183,18 +190,23 @@ struct CombineStorage {
   TileState states[kCombineWarps];
 };
 
-// Gives whether the worker fills this slot.
-JAXFLASH_DEVICE bool find_cut_item(const Parameters& parameters, const Worker& worker, int slot,
-                                   const PrefixSums<kCombineWarps>& prefix_sums, TileState& state) {
+// Gives no teams unless the worker fills this slot.
+JAXFLASH_DEVICE Sharing find_cut_item(const Parameters& parameters, const Worker& worker, int slot,
+                                      const PrefixSums<kCombineWarps>& prefix_sums,
+                                      TileState& state) {
   const Interval units = prefix_sums.units_of(parameters, worker.team);
-  if (units.empty()) return false;
-  const Item item =
-      prefix_sums.share_from(parameters, slot ? units.end - 1 : units.begin, units.end).item;
-  if (item.teams == 1 || (item.first_team == worker.team) != slot) return false;
-  state.take(parameters, worker, item);
-  if (state.count == 0) return false;
+  if (units.empty()) return {};
+  Share share = prefix_sums.share_from(parameters, slot ? units.end - 1 : units.begin, units.end);
+  share.units = intersection(units, share.item.units);
+  if (!share.is_cut() || share.is_first() != slot) return {};
+  state.take(parameters, worker, share);
+  if (state.count == 0) return {};
   state.list_rows(parameters);
-  return true;
+  const Runs runs = prefix_sums.runs_of(parameters);
+  const int first_team = runs.team_of(share.item.units.begin);
+  const int rank = worker.team - first_team;
+  return {runs.team_of(share.item.units.end - 1) + 1 - first_team, rank,
+          worker.index - rank * parameters.team_size()};
 }
 
 template <class Real>
@@ -206,8 +218,9 @@ __global__ void __launch_bounds__(kCombineWarps* kWarpSize, sizeof(Real) == 4 ? 
   const Worker worker(parameters, warp / 2 >> parameters.split_shift);
   shared.prefix_sums.open(parameters);
   const auto await = [&] { static_cast<void>(await_previous_kernel(dependency)); };
-  if (find_cut_item(parameters, worker, warp % 2, shared.prefix_sums, state)) {
-    combine_item(parameters, Tile<Real>(parameters, state), state.item.teams,
+  const Sharing sharing = find_cut_item(parameters, worker, warp % 2, shared.prefix_sums, state);
+  if (sharing.teams > 0) {
+    combine_item(parameters, Tile<Real>(parameters, state), sharing,
                  warp / 2 & (parameters.splits() - 1), await);
   }
   await();

@@ -54,6 +54,10 @@ struct Parameters {
   JAXFLASH_INLINE int partial_width() const {
     return round_up(call.attention.shape.value_size, 4) + 4;
   }
+  template <class Real>
+  JAXFLASH_INLINE Real* partial(int64_t slot, int row) const {
+    return static_cast<Real*>(partials) + (slot * partial_rows + row) * partial_width();
+  }
 };
 
 // What the first kernel works out for a paged call.

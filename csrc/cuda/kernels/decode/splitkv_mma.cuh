@@ -148,45 +148,63 @@ struct SplitKv {
     }
   }
 
-  JAXFLASH_DEVICE static void write(const ForwardCall& call, const Tile& tile,
-                                    const decode::Row& row, int half,
-                                    const decode::RowResults<kWidth>& results) {
-    const Fragment<kWidth>& sums = results.sums;
-    const auto& totals = results.totals[half];
-    const float gain = results.gains[half];
-    if (row_in_warp(half) >= tile.rows()) return;
-    const auto each_pair = [&](auto store) {
+  using Splits = decode::Splits<kWidth, Stage[kStages]>;
+
+  JAXFLASH_DEVICE static void leave_results(const Softmax& softmax, const Fragment<kWidth>& sums,
+                                            const float (&rounded_sums)[2],
+                                            decode::SplitResults<kWidth>& results) {
 #pragma unroll
-      for (int pair = 0; pair < kWidth / 8; ++pair) {
-        const int slot = kWidens ? pair / 2 * 4 + pair % 2 : 2 * pair;
+    for (int pair = 0; pair < kWidth / 8; ++pair) {
+      const int slot = kWidens ? pair / 2 * 4 + pair % 2 : 2 * pair;
+      const int next = slot + (kWidens ? 2 : 1);
+      results.sums[pair][lane_index()] = {sums(0, slot), sums(0, next), sums(1, slot),
+                                          sums(1, next)};
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      results.totals[half][lane_index()] = decode::totals_of(softmax, half);
+      results.gains[half][lane_index()] = softmax.unrounding(half, rounded_sums[half]);
+    }
+  }
+
+  JAXFLASH_DEVICE static void write(const ForwardCall& call, const Tile& tile, Splits& splits) {
+    const decode::RowTotals<float> totals[] = {splits.merge_totals(0), splits.merge_totals(1)};
+    const bool is_there[] = {row_in_warp(0) < tile.rows(), row_in_warp(1) < tile.rows()};
+    const bool is_writer = splits.is_first() && Sharers::first_column() + lane_column() == 0;
+    const auto each_pair = [&](auto store) {
+      splits.each_pair([&](int pair, float4 sums) {
         const int column = Sharers::first_column() + column_of_pair(pair);
-        if (column >= call.output.width) continue;
-        store(column, sums(half, slot), sums(half, slot + (kWidens ? 2 : 1)));
-      }
+        if (is_there[0] && column < call.output.width) store(0, column, sums.x, sums.y);
+        if (is_there[1] && column < call.output.width) store(1, column, sums.z, sums.w);
+      });
     };
-    const bool is_writer = Sharers::first_column() + lane_column() == 0;
     if (tile.is_cut()) {
-      float* const target = tile.leave(row_in_warp(half), totals, is_writer);
-      each_pair([&](int column, float x, float y) {
-        *reinterpret_cast<float2*>(target + column) = {x * gain, y * gain};
-      });
-    } else {
-      const float factor = gain * tile.finish(tile.end_of(row), totals, is_writer);
-      const bool is_half =
-          kWidens ? call.attention.dtype == DType::kFloat16 : std::is_same_v<Stored, __half>;
-      uint16_t* const target = tile.at<uint16_t>(call.output, row);
-      each_pair([&](int column, float x, float y) {
-        *reinterpret_cast<uint32_t*>(target + column) =
-            is_half ? pack<__half>(x * factor, y * factor)
-                    : pack<__nv_bfloat16>(x * factor, y * factor);
-      });
-      if (kWidens || !call.output_remainder.data) return;
-      int8_t* const remainders = tile.at<int8_t>(call.output_remainder, row);
-      each_pair([&](int column, float x, float y) {
-        *reinterpret_cast<uint16_t*>(remainders + column) =
-            join_remainders<Element>(find_remainders<Element>(x * factor, y * factor), 0);
+      const auto leave = [&](int half) {
+        return tile.leave(row_in_warp(half), totals[half], is_writer && is_there[half]);
+      };
+      float* const targets[] = {leave(0), leave(1)};
+      return each_pair([&](int half, int column, float x, float y) {
+        *reinterpret_cast<float2*>(targets[half] + column) = {x, y};
       });
     }
+    const auto row = [&](int half) -> auto& { return tile.row(row_in_warp(half)); };
+    const auto finish = [&](int half) {
+      return tile.finish(tile.end_of(row(half)), totals[half], is_writer && is_there[half]);
+    };
+    const float factors[] = {finish(0), tile.rows() > kWarpRows / 2 ? finish(1) : 0};
+    const int64_t offsets[] = {tile.output_offset(row(0)), tile.output_offset(row(1))};
+    const bool is_half =
+        kWidens ? call.attention.dtype == DType::kFloat16 : std::is_same_v<Stored, __half>;
+    auto* const remainders = kWidens ? nullptr : static_cast<int8_t*>(call.output_remainder.data);
+    each_pair([&](int half, int column, float x, float y) {
+      x *= factors[half], y *= factors[half];
+      *reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(call.output.data) + offsets[half] +
+                                   column) =
+          is_half ? pack<__half>(x, y) : pack<__nv_bfloat16>(x, y);
+      if (!remainders) return;
+      *reinterpret_cast<uint16_t*>(remainders + offsets[half] + column) =
+          join_remainders<Element>(find_remainders<Element>(x, y), 0);
+    });
   }
 
   JAXFLASH_DEVICE static void attend(const ForwardCall& call, const Tile& tile, Interval keys,
@@ -269,17 +287,13 @@ struct SplitKv {
       }
       add_values(sums, weights, stages[stage][kIsLatent ? 0 : 1]);
     }
-    decode::RowResults<kWidth> results{
-        sums[0],
-        {decode::totals_of(softmax, 0), decode::totals_of(softmax, 1)},
-        {softmax.unrounding(0, rounded_sums[0]), softmax.unrounding(1, rounded_sums[1])}};
-    if constexpr (kSharers == 1) {
-      if (!decode::merge_splits(tile.parameters(), results, shared.stages)) return;
-    }
-    write(call, tile, row(0), 0, results);
-    __syncwarp();
-    write(call, tile, row(1), 1, results);
+    Splits splits(tile.parameters(), shared.stages);
     __syncwarp();  // Every lane has left the stages.
+    leave_results(softmax, sums[0], rounded_sums, splits.own_results());
+    splits.synchronize();
+    write(call, tile, splits);
+    __syncwarp();
+    splits.synchronize();
   }
 };
 

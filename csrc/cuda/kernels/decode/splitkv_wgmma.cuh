@@ -36,13 +36,18 @@ struct SplitKv {
   static_assert(sizeof(Shared) <= kSharedBytes);
   using Scorer = ScoringWarp<Element, Side::kQueries, Shared>;
 
+  // Whether several blocks read each key.
+  JAXFLASH_DEVICE static bool is_compute_bound(const decode::Parameters& parameters) {
+    return parameters.team_tiles > kGroupWarps || X_ALWAYS;
+  }
+
   // Calls `visit(share, rows)` for each share in which the block has rows.
   JAXFLASH_DEVICE static void each_share(const decode::Parameters& parameters, Shared& shared,
                                          auto visit) {
     const decode::Worker worker(parameters, blockIdx.x * kGroupWarps);
     for (Interval left = shared.prefix_sums.units_of(parameters, worker.team); !left.empty();) {
       const decode::Share share = shared.prefix_sums.share_from(parameters, left.begin, left.end);
-      left.begin = share.end;
+      left.begin = share.units.end;
       const int queries =
           parameters.plan.rows_of(parameters.call.attention.mask, share.item.b).count;
       const int first = (share.item.pass * parameters.team_tiles + worker.tile) * kWarpRows;
@@ -154,10 +159,13 @@ struct SplitKv {
     const Attention& attention = parameters.call.attention;
     decode::TileState& state = shared.states[warp];
     const Tile tile(parameters, state);
-    Scorer scorer(shared, attention.is_latent(), X_DEFER, warp);
+    // With few rows the cache's loads are the limit, and those must not wait.
+    const bool is_paced = attention.is_latent() && is_compute_bound(parameters);
+    Scorer scorer(shared, attention.is_latent(),
+                  is_paced && X_DEFER ? Pace::kHalfLate : Pace::kAtOnce, warp);
     unsigned step = 0;
     each_share(parameters, shared, [&](const decode::Share& share, Interval) {
-      state.take(parameters, {parameters, blockIdx.x * kGroupWarps + warp}, share.item);
+      state.take(parameters, {parameters, blockIdx.x * kGroupWarps + warp}, share);
       const bool has_rows = uniform(tile.rows()) > 0;
       if (has_rows) tile.list_rows<true>();
       const float scale = tile.scale();
@@ -224,7 +232,10 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
   const auto loaders = [&] { return KeyLoaders(attention, split.plan, shared); };
   Roles::take([&] { Kernel::schedule(split, shared); },
               [&] { loaders().load_keys(parameters.key, [](const Step&) {}); },
-              [&](int index) { loaders().assist(parameters.key, parameters.value, index); },
+              [&](int index) {
+                loaders().assist(parameters.key, parameters.value, index,
+                                 X_PREFETCH && Kernel::is_compute_bound(split));
+              },
               [&](int warp) JAXFLASH_INLINED {
                 if (warp < kGroupWarps) return Kernel::score(split, shared, warp);
                 SummingWarp<typename Kernel::Element, Side::kQueries, Shared>(

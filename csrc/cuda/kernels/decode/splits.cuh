@@ -1,111 +1,91 @@
-// The warps of one worker that have each taken a part of its keys.
+// The warps of one worker, each of which has taken a part of its keys.
 //
-// They merge their results in shared memory, which is much quicker than the combine kernel.
+// They merge their results in shared memory, which is much quicker than the combine kernel. Each
+// then writes a part of the columns.
 #pragma once
 
 #include "cuda/kernels/common/math.cuh"
 #include "cuda/kernels/decode/parameters.h"
-#include "cuda/kernels/tile/fragment.cuh"
 
 namespace jaxflash::cuda::decode {
 
-// A thread's two rows, over some keys. Their weighted sums are `sums` times `gains`.
-template <int kWidth>
-struct RowResults {
-  Fragment<kWidth>& sums;
-  RowTotals<float> totals[2];
-  float gains[2];
-};
+inline constexpr int kMostSplits = 4;
 
-// One warp's, in shared memory.
+// What a warp has for its lanes' two rows. The weighted sums must still be multiplied by `gains`.
 template <int kWidth>
-struct StoredResults {
-  float4 sums[kWidth / 8][kWarpSize];
+struct SplitResults {
+  float4 sums[kWidth / 8][kWarpSize];  // of two neighbouring columns, in each row
   RowTotals<float> totals[2][kWarpSize];
-  float2 gains[kWarpSize];
-
-  JAXFLASH_DEVICE void store(const RowResults<kWidth>& results) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) {
-      const float* const x = results.sums.registers + 4 * i;
-      sums[i][lane] = {x[0], x[1], x[2], x[3]};
-    }
-    totals[0][lane] = results.totals[0];
-    totals[1][lane] = results.totals[1];
-    gains[lane] = {results.gains[0], results.gains[1]};
-  }
-
-  // `factors` bring this part to the shifts of `results`, whose gains must be 1.
-  JAXFLASH_DEVICE void add_to(RowResults<kWidth>& results, const float (&factors)[2]) const {
-    const int lane = lane_index();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      RowTotals<float>& total = results.totals[half];
-      total.weights += totals[half][lane].weights * factors[half];
-      total.max_logit = fmaxf(total.max_logit, totals[half][lane].max_logit);
-    }
-    const float2 by{factors[0] * gains[lane].x, factors[1] * gains[lane].y};
-#pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) {
-      const float4 part = sums[i][lane];
-      float* const x = results.sums.registers + 4 * i;
-      x[0] += part.x * by.x, x[1] += part.y * by.x, x[2] += part.z * by.y, x[3] += part.w * by.y;
-    }
-  }
+  float gains[2][kWarpSize];
 };
 
-// Gives whether this warp has the worker's results. `rooms` has shared memory for each of the
-// block's warps, which nothing else is using.
+// `rooms` has shared memory for each of the block's warps.
 template <int kWidth, class Room>
-JAXFLASH_DEVICE bool merge_splits(const Parameters& parameters, RowResults<kWidth>& results,
-                                  Room* rooms) {
-  static_assert(sizeof(StoredResults<kWidth>) <= sizeof(Room));
-  const int splits = parameters.splits();
-  if (splits == 1) return true;
-  const int warp = warp_index();
-  const auto stored = [&](int split) -> auto& {
-    return reinterpret_cast<StoredResults<kWidth>&>(rooms[warp + split]);
-  };
-  const auto synchronize = [&] {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp >> parameters.split_shift)),
-                 "r"(splits * kWarpSize)
-                 : "memory");
-  };
-  const bool is_first = (warp & (splits - 1)) == 0;
-  __syncwarp();  // Every lane has left the room.
-  if (!is_first) stored(0).store(results);
-  synchronize();
-  if (is_first) {
-    float tops[] = {results.totals[0].shift, results.totals[1].shift};
-    const auto shift_of = [&](int split, int half) {
-      return stored(split).totals[half][lane_index()].shift;
-    };
-#pragma unroll 1
-    for (int split = 1; split < splits; ++split) {
-      tops[0] = fmaxf(tops[0], shift_of(split, 0));
-      tops[1] = fmaxf(tops[1], shift_of(split, 1));
-    }
-    const auto factor_for = [&](float shift, int half) {
-      return shift == tops[half] ? 1.0f : FastMath::exp(shift - tops[half]);
-    };
+class Splits {
+  static_assert(sizeof(SplitResults<kWidth>) <= sizeof(Room));
+
+ public:
+  JAXFLASH_DEVICE Splits(const Parameters& parameters, Room* rooms)
+      : count_(parameters.splits()),
+        own_(warp_index() & (count_ - 1)),
+        barrier_(1 + (warp_index() >> parameters.split_shift)),
+        rooms_(rooms + warp_index() - own_) {}
+
+  JAXFLASH_DEVICE bool is_first() const { return own_ == 0; }
+  JAXFLASH_DEVICE SplitResults<kWidth>& own_results() const { return results_of(own_); }
+
+  // Once all have left their results, and again before any reuses its room.
+  JAXFLASH_DEVICE void synchronize() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier_), "r"(count_ * kWarpSize) : "memory");
+  }
+
+  // Comes before `each_pair`, for both rows.
+  JAXFLASH_DEVICE RowTotals<float> merge_totals(int half) {
+    RowTotals<float> parts[kMostSplits];
+    RowTotals<float> whole;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      RowTotals<float>& total = results.totals[half];
-      const float factor = factor_for(total.shift, half);
-      total = {tops[half], total.weights * factor, total.max_logit};
-      results.gains[half] *= factor;
+    for (int split = 0; split < kMostSplits; ++split) {
+      if (split < count_) parts[split] = results_of(split).totals[half][lane_index()];
+      whole.shift = fmaxf(whole.shift, parts[split].shift);
+      whole.max_logit = fmaxf(whole.max_logit, parts[split].max_logit);
     }
-    results.sums.each([&](float& x, int half, int) { x *= results.gains[half]; });
-    results.gains[0] = results.gains[1] = 1;
-#pragma unroll 1
-    for (int split = 1; split < splits; ++split) {
-      stored(split).add_to(results,
-                           {factor_for(shift_of(split, 0), 0), factor_for(shift_of(split, 1), 1)});
+#pragma unroll
+    for (int split = 0; split < kMostSplits; ++split) {
+      const float shift = parts[split].shift;
+      const float factor = shift == whole.shift ? 1.0f : FastMath::exp(shift - whole.shift);
+      whole.weights += parts[split].weights * factor;
+      factors_[split][half] =
+          split < count_ ? factor * results_of(split).gains[half][lane_index()] : 0;
+    }
+    return whole;
+  }
+
+  // Calls `visit(pair, sums)` for this warp's share of the merged sums.
+  JAXFLASH_DEVICE void each_pair(auto visit) const {
+#pragma unroll 2
+    for (int pair = own_; pair < kWidth / 8; pair += count_) {
+      float4 sums{};
+#pragma unroll
+      for (int split = 0; split < kMostSplits; ++split) {
+        const float4 part = split < count_ ? results_of(split).sums[pair][lane_index()] : float4{};
+        const auto [first, second] = factors_[split];
+        sums = {sums.x + part.x * first, sums.y + part.y * first, sums.z + part.z * second,
+                sums.w + part.w * second};
+      }
+      visit(pair, sums);
     }
   }
-  synchronize();  // The rooms are free again.
-  return is_first;
-}
+
+ private:
+  JAXFLASH_DEVICE SplitResults<kWidth>& results_of(int split) const {
+    return reinterpret_cast<SplitResults<kWidth>&>(rooms_[split]);
+  }
+
+  const int count_;
+  const int own_;
+  const int barrier_;
+  Room* const rooms_;
+  float factors_[kMostSplits][2];
+};
 
 }  // namespace jaxflash::cuda::decode

@@ -15,12 +15,14 @@ struct TileState {
   StoredRows stored;
   unsigned first;  // row, of the sequence's
   int count;
+  int slot;        // for the worker's part of a cut item, or else -1
   Interval plain;  // the keys that every row sees, or none if an option changes scores
   MaskSlices slices;
   Row rows[kMostTileRows];
 
   // The whole warp calls both. The second can wait until the first keys are on their way.
-  JAXFLASH_DEVICE void take(const Parameters& parameters, const Worker& owner, const Item& taken) {
+  JAXFLASH_DEVICE void take(const Parameters& parameters, const Worker& owner, const Share& share) {
+    const Item& taken = share.item;
     const StoredRows all = parameters.plan.rows_of(parameters.call.attention.mask, taken.b);
     const unsigned start = (taken.pass * parameters.team_tiles + owner.tile) * parameters.tile_rows;
     if (lane_index() == 0) {
@@ -28,6 +30,7 @@ struct TileState {
       item = taken;
       stored = all;
       first = start;
+      slot = share.is_cut() ? 2 * owner.index + share.is_first() : -1;
       count = clamped<int>(all.count * parameters.group - start, 0, parameters.tile_rows);
     }
     __syncwarp();
@@ -78,7 +81,7 @@ class Tile {
   }
 
   JAXFLASH_DEVICE int rows() const { return state_.count; }
-  JAXFLASH_DEVICE bool is_cut() const { return state_.item.teams > 1; }
+  JAXFLASH_DEVICE bool is_cut() const { return state_.slot >= 0; }
 
   // Those past the last repeat it.
   JAXFLASH_DEVICE const Row& row(int index) const { return state_.rows[index]; }
@@ -86,6 +89,11 @@ class Tile {
   template <class Element>
   JAXFLASH_DEVICE Element* at(const TokenArray& array, const Row& row) const {
     return array.at<Element>(state_.stored.batch, state_.stored.first + row.query, row.head);
+  }
+
+  JAXFLASH_DEVICE int64_t output_offset(const Row& row) const {
+    return parameters_.call.output.offset(state_.stored.batch, state_.stored.first + row.query,
+                                          row.head);
   }
 
   // A key's entry in the table, or 0 with no table. It is -1 for a key outside `keys`, or one that
@@ -144,17 +152,9 @@ class Tile {
     return pattern.keeps(pattern.counter(row.query, key), key);
   }
 
-  // A cut item's row, as its team number `rank` leaves it.
-  JAXFLASH_DEVICE Real* partial(int index, int rank) const {
-    const int64_t slot = state_.worker.slot(parameters_, state_.item, rank);
-    return static_cast<Real*>(parameters_.partials) +
-           (slot * parameters_.partial_rows + index) * parameters_.partial_width();
-  }
-  JAXFLASH_DEVICE int own_rank() const { return state_.worker.team - state_.item.first_team; }
-
   // Leaves this worker's part of a cut item's row, but for the weighted sum, whose place it gives.
   JAXFLASH_DEVICE Real* leave(int index, const RowTotals<Real>& totals, bool is_writer) const {
-    Real* const row = partial(index, own_rank());
+    Real* const row = parameters_.partial<Real>(state_.slot, index);
     if (is_writer)
       *reinterpret_cast<RowTotals<Real>*>(row + parameters_.partial_width() - 4) = totals;
     return row;
@@ -250,8 +250,8 @@ struct SplitKvStorage {
     if (worker.team >= parameters.teams) return;
     for (Interval left = prefix_sums.units_of(parameters, worker.team); !left.empty();) {
       const Share share = prefix_sums.share_from(parameters, left.begin, left.end);
-      if (lane_index() == 0) units_left[warp] = {static_cast<int>(share.end), left.end};
-      states[warp].take(parameters, worker, share.item);
+      if (lane_index() == 0) units_left[warp] = {share.units.end, left.end};
+      states[warp].take(parameters, worker, share);
       if (states[warp].count > 0)
         visit(Tile<Real>(parameters, states[warp]), split_of(parameters, share.keys, warp));
       left = units_left[warp];

@@ -52,12 +52,10 @@ JAXFLASH_DEVICE void count(const Parameters& parameters, int* unit_ends, int* wa
   }
 }
 
-// An item, and the teams that share it.
 struct alignas(16) Item {
   int b;
   int pass;  // which of the sequence's items
-  int first_team;
-  int teams;
+  Interval units;
 };
 
 struct Worker {
@@ -71,18 +69,16 @@ struct Worker {
         team(index / parameters.team_size()),
         key_head(index % parameters.team_size() / parameters.team_tiles),
         tile(index % parameters.team_tiles) {}
-
-  // The slot in which the same worker of the item's team number `rank` leaves its part.
-  JAXFLASH_DEVICE int slot(const Parameters& parameters, const Item& item, int rank) const {
-    return 2 * (index + (item.first_team + rank - team) * parameters.team_size()) + (rank == 0);
-  }
 };
 
 // A team's part of an item.
 struct Share {
   Item item;
   Interval keys;
-  unsigned end;  // the unit after it
+  Interval units;
+
+  JAXFLASH_DEVICE bool is_cut() const { return !units.covers(item.units); }
+  JAXFLASH_DEVICE bool is_first() const { return units.begin == item.units.begin; }
 };
 
 // How the teams share all units. Where they are a multiple of some sequences of one length, none
@@ -109,9 +105,18 @@ class PrefixSums {
     __syncthreads();  // Every sequence's end is there.
   }
 
+  // Every team at work has a unit of keys, or two units.
+  JAXFLASH_DEVICE Runs runs_of(const Parameters& parameters) const {
+    const int batch = parameters.call.attention.shape.batch;
+    const int units = end_of(parameters, batch - 1);
+    return {units, clamped(larger(units / 2, units - batch), 1, parameters.teams)};
+  }
+
+  // A whole warp calls this, and its lanes share the divisions.
   JAXFLASH_DEVICE Interval units_of(const Parameters& parameters, int team) const {
     const Runs runs = runs_of(parameters);
-    return team < runs.teams ? Interval{runs.start_of(team), runs.start_of(team + 1)} : Interval{};
+    const int start = runs.start_of(smaller(team + lane_index() % 2, runs.teams));
+    return {__shfl_sync(kAllLanes, start, 0), __shfl_sync(kAllLanes, start, 1)};
   }
 
   // From `unit` up to `stop`, or to the end of its item. A whole warp calls this.
@@ -127,25 +132,15 @@ class PrefixSums {
       const int offset = smaller(at - start, units.per_item - 1) << parameters.unit_shift;
       return units.keys.begin + smaller(offset, units.keys.end - units.keys.begin);
     };
-    const Runs runs = runs_of(parameters);
-    const int first_team = runs.team_of(start);
-    const int last_team = runs.team_of(end - 1);
-    return {{b, static_cast<int>(pass), first_team, last_team - first_team + 1},
+    return {{b, static_cast<int>(pass), {static_cast<int>(start), static_cast<int>(end)}},
             {key_at(unit), key_at(smaller(stop, end))},
-            smaller(stop, end)};
+            {static_cast<int>(unit), static_cast<int>(smaller(stop, end))}};
   }
 
  private:
   JAXFLASH_DEVICE unsigned end_of(const Parameters& parameters, int b) const {
     return b < 0 ? 0 : parameters.unit_ends ? parameters.unit_ends[b] : unit_ends_[b];
   }
-  // Every team at work has a unit of keys, or two units.
-  JAXFLASH_DEVICE Runs runs_of(const Parameters& parameters) const {
-    const int batch = parameters.call.attention.shape.batch;
-    const int units = end_of(parameters, batch - 1);
-    return {units, clamped(larger(units / 2, units - batch), 1, parameters.teams)};
-  }
-
   // The first sequence that ends after `unit`. Each lane probes one.
   JAXFLASH_DEVICE int sequence_of(const Parameters& parameters, unsigned unit) const {
     int low = 0;

@@ -156,6 +156,8 @@ class OnlineSoftmax {
       if (kIsInvariant && top == -INFINITY) continue;
       limits_[half] = seen && !large ? limit_at(offsets[half]) : kUnsettled;
     }
+    if (kFindsMaxima && X_MAXV == 3)
+      has_negative_ = __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0);
     float multipliers[] = {multiplier, multiplier};
     if (__builtin_expect(__any_sync(kAllLanes, subtrahends[0] != 0 || subtrahends[1] != 0),
                          false)) {
@@ -234,9 +236,10 @@ class OnlineSoftmax {
   // all are negative, which matters only to a row that has seen nothing better.
   template <int kColumns>
   JAXFLASH_DEVICE void note_maxima(const Fragment<kColumns>& scores) {
-    if (X_MAXV == 1 || __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0)) {
+    if (X_MAXV == 3 ? has_negative_ : __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0)) {
       maxima_[0] = fmaxf(maxima_[0], own_maximum(scores, 0));
       maxima_[1] = fmaxf(maxima_[1], own_maximum(scores, 1));
+      if (X_MAXV == 3) has_negative_ = __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0);
       return;
     }
 #pragma unroll
@@ -300,6 +303,7 @@ class OnlineSoftmax {
   // See `limit_at`. An unsettled row's shift takes the next maximum, however near.
   float limits_[2] = {kUnsettled, kUnsettled};
   float maxima_[2] = {-INFINITY, -INFINITY};  // of this lane's scores, with `kFindsMaxima`
+  bool has_negative_ = true;
   Sums sums_;
 };
 

@@ -133,7 +133,7 @@ struct Backward {
     const Attention& attention = call.attention;
     const Plan& plan = parameters.plan;
     using Scorer = ScoringWarp<Element, kSide, Shared>;
-    Scorer scorer(shared, kFindsDs, !kFindsDs, warp);
+    Scorer scorer(shared, kFindsDs, kFindsDs ? Pace::kAtOnce : Pace::kLate, warp);
     for (unsigned item = 0, step = 0;; ++step) {
       int flags = shared.steps.wait(step);
       if (flags & Step::kStop) return scorer.stop();

@@ -53,8 +53,8 @@ struct Forward {
     const Attention& attention = call.attention;
     const Scalars& scalars = parameters.scalars;
     Steps& steps = shared.steps;
-    ScoringWarp<Element, kSide, Shared> scorer(shared, attention.is_latent(),
-                                               !attention.is_latent(), warp);
+    ScoringWarp<Element, kSide, Shared> scorer(
+        shared, attention.is_latent(), attention.is_latent() ? Pace::kHalfLate : Pace::kLate, warp);
     for (unsigned item = 0, step = 0; !(steps.wait(step) & Step::kStop); ++item) {
       const TileCoord first = steps.coord_of(step, warp);
       const WarpSpans spans = steps.spans_of(attention.mask, parameters.plan, step, warp);
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
       [&] { Kernel::load(parameters, shared); },
       [&](int index) {
         KeyLoaders(attention, parameters.plan, shared)
-            .assist(parameters.key, parameters.value, index);
+            .assist(parameters.key, parameters.value, index, false);
       },
       [&](int warp) JAXFLASH_INLINED {
         if (warp < kGroupWarps) return Kernel::score(parameters, shared, warp);

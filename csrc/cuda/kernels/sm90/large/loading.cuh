@@ -4,13 +4,22 @@
 #include "cuda/kernels/sm90/key_reader.cuh"
 #include "cuda/kernels/sm90/large/storage.cuh"
 
+#ifndef X_PREFETCH
+#define X_PREFETCH 0
+#endif
+#ifndef X_DIST
+#define X_DIST 1
+#endif
+#ifndef X_ALWAYS
+#define X_ALWAYS 0
+#endif
 namespace jaxflash::cuda::sm90::large {
 
 template <class Shared>
 class KeyLoaders {
  public:
   JAXFLASH_DEVICE KeyLoaders(const Attention& attention, const Plan& plan, Shared& shared)
-      : attention_(attention), reader_(attention, plan), shared_(shared) {}
+      : attention_(attention), plan_(plan), reader_(attention, plan), shared_(shared) {}
 
   // The loader's warp. Calls `begin(step)` once an item's first keys are on their way.
   JAXFLASH_DEVICE void load_keys(const TensorMap& keys, auto begin) {
@@ -23,7 +32,8 @@ class KeyLoaders {
 
   // The other two producer warps. A warp's own latency limits its loads, so the first takes the
   // values or half of a latent cache's chunks, and the second the tail.
-  JAXFLASH_DEVICE void assist(const TensorMap& keys, const TensorMap& values, int index) {
+  JAXFLASH_DEVICE void assist(const TensorMap& keys, const TensorMap& values, int index,
+                              bool prefetches) {
     using Tile = std::decay_t<decltype(shared_.tiles.rows)>;
     if (index == 1 && !Tile::kHasTail) return;
     for (unsigned step = 0;; ++step) {
@@ -36,11 +46,34 @@ class KeyLoaders {
         const auto [tile, use] = uses().of_columns(step);
         load(shared_.tiles.tiles[tile].panels[2 * kChunks], tile, kChunks, use, keys,
              attention_.key);
+        if (prefetches && (X_DIST == 0 || !(shared_.steps.wait(step + 1) & Step::kStop)))
+          prefetch(shared_.steps.coord_of(step + X_DIST));
       }
     }
   }
 
  private:
+  JAXFLASH_DEVICE void prefetch(const TileCoord& coord) const {
+    const TokenArray& keys = attention_.key;
+    const int key = coord.column + blockIdx.x % 2 * kWarpSize + lane_index();
+    const int64_t token = key < attention_.mask.keys.length(coord.b)
+                              ? plan_.token_of(attention_.mask, coord.b, key)
+                              : -1;
+    const auto* row = keys.at<uint16_t>(0, 0, attention_.shape.key_head_of(coord.head)) +
+                      token * keys.token_stride();
+#if X_PREFETCH == 2
+    if (token >= 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(2 * keys.width));
+#else
+#pragma unroll
+    for (int column = 0; column < kLargestHead; column += X_PREFETCH == 3 ? 32 : 64) {
+      if (token >= 0 && column < keys.width)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+    }
+#endif
+    __syncwarp();
+  }
+
   JAXFLASH_DEVICE TileUses<Shared::kTiles> uses() const { return {attention_.is_latent()}; }
 
   JAXFLASH_DEVICE void load_chunks(TileUse at, int first, const TensorMap& map,
@@ -58,6 +91,7 @@ class KeyLoaders {
   }
 
   const Attention& attention_;
+  const Plan& plan_;
   KeyReader<kTokens> reader_;
   Shared& shared_;
 };

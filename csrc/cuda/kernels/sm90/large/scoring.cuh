@@ -6,7 +6,7 @@
 #include "cuda/kernels/tile/online_softmax.cuh"
 
 #ifndef X_POST
-#define X_POST 2
+#define X_POST 3
 #endif
 #ifndef X_DEFER
 #define X_DEFER 0
@@ -23,11 +23,8 @@ class ScoringWarp {
  public:
   using Weights = PackedFragment<Element, kTokens>;
 
-  // With `defers`, the summing groups get a step's weights only when the next dot products are
-  // nearly done. Their products then keep the tensor cores busy during this group's softmax. A tile
-  // that both read cannot be held for so long.
-  JAXFLASH_DEVICE ScoringWarp(Shared& shared, bool sums_columns, bool defers, int warp)
-      : shared_(shared), uses_{sums_columns}, defers_(defers), warp_(warp) {
+  JAXFLASH_DEVICE ScoringWarp(Shared& shared, bool sums_columns, Pace pace, int warp)
+      : shared_(shared), uses_{sums_columns}, pace_(pace), warp_(warp) {
     clear(weights_);
   }
 
@@ -49,7 +46,9 @@ class ScoringWarp {
         finish_products<1>();
         release(index - 1);
       }
-      if (index == X_POST && is_due_) post_now();
+      if (index == 2 && is_due_ && pace_ == Pace::kLate) send_weights(Notice::kWeights);
+      if (index == smaller(X_POST, Tile::kParts - 1) && is_due_ && pace_ == Pace::kHalfLate)
+        HalfwayBarrier::arrive();
     });
     finish_products<0>(scores);
     release(Tile::kParts - 1);
@@ -60,8 +59,9 @@ class ScoringWarp {
     weights_ = weights;
     corrections_[0] = correction;
     corrections_[1] = other_correction;
-    is_due_ = true;
-    if (is_last || !defers_) post_now();
+    is_due_ = !is_last && pace_ != Pace::kAtOnce;
+    if (!is_due_ || pace_ == Pace::kHalfLate)
+      send_weights(is_due_ ? Notice::kHalfLateWeights : Notice::kWeights);
   }
 
   // After an item's last weights.
@@ -80,12 +80,11 @@ class ScoringWarp {
 
   JAXFLASH_DEVICE int quad() const { return warp_ * (kWarpSize / 4) + lane_index() / 4; }
 
-  JAXFLASH_DEVICE void post_now() {
-    send({Notice::kWeights, {corrections_[0], corrections_[1]}}, [&] {
+  JAXFLASH_DEVICE void send_weights(Notice::Kind kind) {
+    send({kind, {corrections_[0], corrections_[1]}}, [&] {
       shared_.tiles.weights.store(weights_, warp_ * kWarpRows);
       fence_proxy();
     });
-    is_due_ = false;
   }
 
   JAXFLASH_DEVICE void send(const Notice& notice, auto fill) {
@@ -98,7 +97,7 @@ class ScoringWarp {
 
   Shared& shared_;
   const TileUses<Shared::kTiles> uses_;
-  const bool defers_;
+  const Pace pace_;
   const int warp_;
   unsigned notices_ = 0;
 

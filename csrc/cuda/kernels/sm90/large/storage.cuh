@@ -58,9 +58,29 @@ struct alignas(16) RowTargets {
   int width = 0;
 };
 
+// When the summing groups add a step's weights. Products that wait until the next dot products are
+// nearly done keep the tensor cores busy during the next softmax, but hold their tile for longer.
+enum class Pace { kAtOnce, kHalfLate, kLate };
+
+// Where the summing groups wait, with `Pace::kHalfLate`.
+struct HalfwayBarrier {
+  static constexpr int kThreads = (1 + kSummingGroups) * kGroupThreads;
+
+  JAXFLASH_DEVICE static void arrive() {
+    asm volatile("bar.arrive 1, %0;" ::"n"(kThreads) : "memory");
+  }
+  JAXFLASH_DEVICE static void wait() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+};
+
 // What a quad of the scoring group tells the same quad of each summing group.
 struct alignas(16) Notice {
-  enum Kind : int { kWeights, kResult, kPartialResult, kStop };  // A partial one is in float32.
+  enum Kind : int {
+    kWeights,
+    kHalfLateWeights,
+    kResult,
+    kPartialResult,
+    kStop
+  };  // A partial one is in float32.
 
   Kind kind;
   float corrections[2] = {1, 1};  // of the sums so far, before these weights are added

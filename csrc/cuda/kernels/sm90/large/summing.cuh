@@ -19,9 +19,9 @@ class SummingWarp {
 #pragma unroll
       for (auto& sums : sums_) clear(sums);
       Notice notice;
-      for (; (notice = take(notices)).kind == Notice::kWeights; ++notices, ++step) {
+      for (; (notice = take(notices)).kind < Notice::kResult; ++notices, ++step) {
         correct(notice.corrections);
-        add(uses_.of_summands(step));
+        add(uses_.of_summands(step), notice.kind == Notice::kHalfLateWeights);
         shared_.signals.notice_pipeline.consumer_release(notices);
       }
       if (notice.kind == Notice::kStop) return;
@@ -50,21 +50,31 @@ class SummingWarp {
     for (auto& sums : sums_) sums.each([&](float& x, int half, int) { x *= corrections[half]; });
   }
 
-  JAXFLASH_DEVICE void add(TileUse summands) {
+  JAXFLASH_DEVICE void add(TileUse summands, bool is_half_late) {
     auto& pipelines = shared_.signals.pipelines[summands.tile];
-    auto& tile = shared_.tiles.tiles[summands.tile];
-#pragma unroll
-    for (auto& sums : sums_) pin(sums);
-#pragma unroll
-    for (int own = 0; own < kOwnChunks; ++own) {
+    const auto start = [&](int own) {
       pipelines[chunk_of(own)].consumer_wait(summands.use);
+      pin(sums_[own]);
       start_adding_products<Element, kSide == Side::kKeys ? kAlongRows : kAlongWidth>(
-          sums_[own], shared_.tiles.weights, tile.chunk(chunk_of(own)));
+          sums_[own], shared_.tiles.weights,
+          shared_.tiles.tiles[summands.tile].chunk(chunk_of(own)));
+    };
+    const auto release = [&](int own) { pipelines[chunk_of(own)].consumer_release(summands.use); };
+    if (is_half_late) {
+      start(0);
+      finish_products<0>(sums_[0]);
+      release(0);
+      HalfwayBarrier::wait();
+      start(1);
+      finish_products<0>(sums_[1]);
+    } else {
+      start(0);
+      start(1);
+      finish_products<1>();
+      release(0);
+      finish_products<0>(sums_[0], sums_[1]);
     }
-    finish_products<1>();
-    pipelines[chunk_of(0)].consumer_release(summands.use);
-    finish_products<0>(sums_[0], sums_[1]);
-    pipelines[chunk_of(1)].consumer_release(summands.use);
+    release(1);
   }
 
   JAXFLASH_DEVICE void write(Notice::Kind kind, unsigned use) {
