@@ -46,7 +46,7 @@ def test_windows_beside_other_options(backend, dtype):
 @each_form
 def test_a_negative_side_spoils_only_its_sequence(backend, dtype, form):
     call, own = problem(dtype, **FORMS[form]), 0 if form == "dense" else slice(0, 2)
-    good = check(backend, call, local_window_size=(int32(0, 5, 140, 7), None))
+    good = check(backend, call, local_window_size=(int32(2**31 - 1, 5, 140, 7), None))
     bad = run(backend, call, local_window_size=(int32(-1, 5, 140, 7), None))
     for name, array in good.items():
         expected = array.astype(F32)
