@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ from jaxflash._ring.schedule import Pair, Schedule, names_of
 from jaxflash._sharding import slices
 
 Chunks = list[Arrays]  # One side's arrays, for each chunk of a device's slice.
+_Combine = Callable[[Arrays, Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,10 +77,13 @@ class Passes:
 
 
 class _Totals(NamedTuple):
-    """Results so far, in the real type. Those of the keys follow the keys round the ring."""
+    """Results so far, in the real type. Those of the keys follow the keys round the ring.
 
-    of_queries: Chunks
-    of_keys: Chunks
+    Each has a first axis of chunks, so that a step can choose as it runs which one to add to.
+    """
+
+    of_queries: Arrays
+    of_keys: Arrays
 
 
 class _RingLoop:
@@ -89,7 +94,7 @@ class _RingLoop:
         passes: Passes,
         arrays: Arrays,
         kernel: Callable[[Arrays, Options], Arrays],
-        combine: Callable[[Arrays, Arrays], Arrays],
+        combine: _Combine,
     ) -> None:
         self.schedule, self.options = passes.schedule, passes.options
         self.kernel, self.combine = kernel, combine
@@ -105,8 +110,7 @@ class _RingLoop:
 
     def run(self) -> Arrays:
         """The results come in the real type."""
-        chunks = self.schedule.chunks
-        totals = _Totals(*([side] * chunks for side in _sides(self._widen(self.nothing))))
+        totals = _Totals(*_sides(self._stack(self._widen(self.nothing))))
         totals = self._attend(totals, self.keys, 0, [0], self.sinks)
         for leg in self.schedule.legs():
             totals = self._rotate(totals, leg)
@@ -147,28 +151,58 @@ class _RingLoop:
         sinks: jax.Array | None = None,
     ) -> _Totals:
         """Adds the share of the keys from `distance` places back, which is one of `among`."""
-        of_queries, of_keys = map(list, totals)
-        pairs = dict(self.schedule.pairs(among))
+        of_queries, of_keys = totals
+        groups = dict(self.schedule.groups(among))
         if sinks is not None:
-            pairs |= {Pair(chunk, chunk): True for chunk in range(self.schedule.chunks)}
-        for pair, always in pairs.items():
-            first_query, first_key = self.schedule.starts(self.device, distance, pair)
-            arrays = self.queries[pair.query_chunk] | keys[pair.key_chunk]
-            arrays, options = slices.locate(arrays, self.options, first_query, first_key)
-            # Even with no window: if `vmap` binds the ring's axis, this maps the results as their
-            # tangents are mapped, which `custom_jvp` relies on.
-            offset = first_query - first_key
-            arrays.setdefault("query_offsets", offset.reshape(1))
-            if sinks is not None and pair.query_chunk == pair.key_chunk:
-                # Each query meets them here alone, whether or not it sees a key.
-                results = self.kernel(arrays | {"sinks": sinks}, options)
+            groups |= {(Pair(chunk, chunk),): True for chunk in range(self.schedule.chunks)}
+        for pairs, always in groups.items():
+            runs = [partial(self._run_pair, keys, distance, x, always, sinks) for x in pairs]
+            chunks: Pair | jax.Array
+            if len(pairs) == 1:
+                chunks, results = pairs[0], runs[0]()
             else:
-                in_window = True if always else self.schedule.in_window(offset)
-                results = self._run_if_needed(arrays, options, in_window)
+                offsets = [self.schedule.query_offset(self.device, distance, x) for x in pairs]
+                chosen = jnp.argmax(self.schedule.in_window(jnp.stack(offsets)))
+                chunks, results = jnp.array(pairs, np.int32)[chosen], jax.lax.switch(chosen, runs)
             query_part, key_part = _sides(self._widen(results))
-            of_queries[pair.query_chunk] = self.combine(of_queries[pair.query_chunk], query_part)
-            of_keys[pair.key_chunk] = _add(of_keys[pair.key_chunk], key_part)
+            of_queries = self._update(of_queries, chunks[0], query_part, self.combine)
+            of_keys = self._update(of_keys, chunks[1], key_part, _add)
         return _Totals(of_queries, of_keys)
+
+    def _run_pair(
+        self,
+        keys: Chunks,
+        distance: jax.Array | int,
+        pair: Pair,
+        is_needed: bool,
+        sinks: jax.Array | None,
+    ) -> Arrays:
+        first_query, first_key = self.schedule.starts(self.device, distance, pair)
+        arrays = self.queries[pair.query_chunk] | keys[pair.key_chunk]
+        arrays, options = slices.locate(arrays, self.options, first_query, first_key)
+        # Even with no window: if `vmap` binds the ring's axis, this maps the results as their
+        # tangents are mapped, which `custom_jvp` relies on.
+        offset = first_query - first_key
+        arrays.setdefault("query_offsets", offset.reshape(1))
+        if sinks is not None and pair.query_chunk == pair.key_chunk:
+            # Each query meets them here alone, whether or not it sees a key.
+            return self.kernel(arrays | {"sinks": sinks}, options)
+        return self._run_if_needed(arrays, options, is_needed or self.schedule.in_window(offset))
+
+    def _update(
+        self, totals: Arrays, chunk: jax.Array | int, part: Arrays, combine: _Combine
+    ) -> Arrays:
+        """Changes one chunk, in place. Only the first step has the sinks' gradient."""
+        new = {name: jnp.zeros_like(x) for name, x in part.items() if name not in totals}
+        totals = totals | self._stack(new)
+        old = {n: jax.lax.dynamic_index_in_dim(x, chunk, keepdims=False) for n, x in totals.items()}
+        return {
+            name: jax.lax.dynamic_update_index_in_dim(totals[name], array, chunk, 0)
+            for name, array in combine(old, part).items()
+        }
+
+    def _stack(self, arrays: Arrays) -> Arrays:
+        return {name: jax.lax.broadcast(x, (self.schedule.chunks,)) for name, x in arrays.items()}
 
     def _run_if_needed(self, arrays: Arrays, options: Options, needed: jax.Array | bool) -> Arrays:
         if "query_segments" in arrays:
@@ -213,14 +247,13 @@ def _split(arrays: Arrays, count: int) -> Chunks:
     return [{name: part[chunk] for name, part in parts.items()} for chunk in range(count)]
 
 
-def _join(chunks: Chunks) -> Arrays:
-    """Undoes `_split`. A result with no token axis, such as the scale's gradient, is a sum."""
-    parts = {name: [chunk[name] for chunk in chunks] for name in chunks[0]}
+def _join(stacks: Arrays) -> Arrays:
+    """A result with no token axis, such as the scale's gradient, is the sum of its chunks."""
     return {
-        name: jnp.concatenate(part, axis) if (axis := _token_axis(name)) else sum(part[1:], part[0])
-        for name, part in parts.items()
+        name: jnp.concatenate(list(stack), axis) if (axis := _token_axis(name)) else stack.sum(0)
+        for name, stack in stacks.items()
     }
 
 
 def _add(total: Arrays, part: Arrays) -> Arrays:
-    return total | part | {name: total[name] + part[name] for name in total if name in part}
+    return total | {name: total[name] + array for name, array in part.items()}

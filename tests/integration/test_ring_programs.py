@@ -78,10 +78,10 @@ def test_the_checkpoint_policy_saves_the_second_trip():
 
 def test_loops_sum_in_float32_and_no_kernel_waits_for_a_transfer():
     loops = [e for e in traced(training_step(ring())) if e.primitive.name == "scan"]
-    carried = [sorted((v.aval.shape[2], v.aval.dtype.name) for v in e.outvars) for e in loops]
+    carried = [sorted((v.aval.shape[-2], v.aval.dtype.name) for v in e.outvars) for e in loops]
     keys = [(2, "bfloat16")] * 2
     assert carried == [
-        [*keys, (4, "float32"), *[(32, "float32")] * 2],  # the output, the lse and its remainder
+        [*keys, *[(4, "float32")] * 3],  # the output, the lse and its remainder
         [*keys, (2, "float32"), (2, "float32"), (4, "float32")],  # the gradients
     ]
     for loop in loops:
@@ -164,11 +164,18 @@ def test_the_schedule_visits_exactly_the_chunks_that_a_dense_mask_needs(size, zi
         visited = [
             (device, pair.query_chunk, (device - distance) % size, pair.key_chunk)
             for leg in [range(1), *schedule.legs()]
-            for pair, always in schedule.pairs(leg)
+            for pairs, always in schedule.groups(leg)
             for distance, device in itertools.product(leg, range(size))
-            if always or schedule.in_window(schedule.query_offset(device, distance, pair))
+            for pair in pairs
+            if (always and len(pairs) == 1)
+            or schedule.in_window(schedule.query_offset(device, distance, pair))
         ]
         assert sorted(visited) == list(zip(*visible.any((2, 5)).nonzero(), strict=True))
+
+
+def test_every_step_of_a_causal_zigzag_runs_two_kernels_and_merges_nothing_else():
+    schedule = Schedule("ring", 8, 4, 4, True, OPEN_WINDOW, 0)
+    assert dict(schedule.groups(range(1, 8))) == {((0, 0), (1, 1)): True, ((1, 0),): True}
 
 
 COMPILE_FOR_EIGHT = """
