@@ -118,15 +118,17 @@ Status run(const SplitKvKernel& kernel, const ForwardCall& call, const Plan& pla
   const int64_t all_rows =
       int64_t{plan.query_starts ? 1 : shape.batch} * shape.queries * parameters.group;
   const int64_t most_items = shape.batch + all_rows / (tiles * kernel.tile_rows);
-  if (rows > kMaxAxis || most_items > kMaxAxis / 2)
+  if (rows > kMaxAxis || most_items > kMaxAxis / (Units::kOverhead + 1))
     return unsupported(all_rows, " rows are too many; split the batch");
+  // Splits would leave a large batch few teams, and so a long run of short sequences to each.
   const int warps = device.multiprocessors * kernel.workers;
+  const int64_t workers = int64_t{shape.batch} * parameters.team_size();
   while (parameters.splits() < kernel.most_splits &&
-         int64_t{2} * parameters.splits() * shape.batch * parameters.team_size() <= warps) {
+         2 * parameters.splits() * workers <= device.multiprocessors * kernel.most_splits) {
     ++parameters.split_shift;
   }
   parameters.unit_shift = kernel.least_unit_shift + parameters.split_shift;
-  while (most_items * (2 + (shape.keys >> parameters.unit_shift)) > kMaxAxis)
+  while (most_items * (Units::kOverhead + 1 + (shape.keys >> parameters.unit_shift)) > kMaxAxis)
     ++parameters.unit_shift;
   const bool is_small = !plan.query_starts && rows > 0 && shape.batch <= kSmallBatch;
   if (!is_small) parameters.unit_ends = allocator.take<int>(shape.batch);

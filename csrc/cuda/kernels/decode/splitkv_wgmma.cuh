@@ -36,9 +36,9 @@ struct SplitKv {
   static_assert(sizeof(Shared) <= kSharedBytes);
   using Scorer = ScoringWarp<Element, Side::kQueries, Shared>;
 
-  // Whether several blocks read each key.
+  // Whether several blocks read each tile of a latent cache. Otherwise its loads are the limit.
   JAXFLASH_DEVICE static bool is_compute_bound(const decode::Parameters& parameters) {
-    return parameters.team_tiles > kGroupWarps || X_ALWAYS;
+    return parameters.call.attention.is_latent() && parameters.team_tiles > kGroupWarps;
   }
 
   // Calls `visit(share, rows)` for each share in which the block has rows.
@@ -159,10 +159,8 @@ struct SplitKv {
     const Attention& attention = parameters.call.attention;
     decode::TileState& state = shared.states[warp];
     const Tile tile(parameters, state);
-    // With few rows the cache's loads are the limit, and those must not wait.
-    const bool is_paced = attention.is_latent() && is_compute_bound(parameters);
     Scorer scorer(shared, attention.is_latent(),
-                  is_paced && X_DEFER ? Pace::kHalfLate : Pace::kAtOnce, warp);
+                  is_compute_bound(parameters) ? Pace::kHalfLate : Pace::kAtOnce, warp);
     unsigned step = 0;
     each_share(parameters, shared, [&](const decode::Share& share, Interval) {
       state.take(parameters, {parameters, blockIdx.x * kGroupWarps + warp}, share);
@@ -234,7 +232,7 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
               [&] { loaders().load_keys(parameters.key, [](const Step&) {}); },
               [&](int index) {
                 loaders().assist(parameters.key, parameters.value, index,
-                                 X_PREFETCH && Kernel::is_compute_bound(split));
+                                 Kernel::is_compute_bound(split));
               },
               [&](int warp) JAXFLASH_INLINED {
                 if (warp < kGroupWarps) return Kernel::score(split, shared, warp);

@@ -13,8 +13,10 @@ JAXFLASH_DEVICE int64_t first_position(const Parameters& parameters, int b, int 
                              : mask.diagonal<Side::kQueries>(b, 0);
 }
 
-// Each of a sequence's items has the units of its keys, and then one for starting and finishing.
+// An item has a unit for each step of its keys, and some for starting and finishing.
 struct Units {
+  static constexpr unsigned kOverhead = 3;
+
   Interval keys;  // that some query sees
   unsigned passes;
   unsigned per_item;
@@ -32,7 +34,7 @@ struct Units {
     const unsigned per_pass = parameters.tile_rows * parameters.team_tiles;
     // A division here would delay the first load, and decoding seldom needs it.
     const unsigned passes = rows <= per_pass ? rows > 0 : ceil_div(rows, per_pass);
-    return {seen, passes, 2u + ((seen.end - seen.begin - 1) >> parameters.unit_shift)};
+    return {seen, passes, kOverhead + 1 + ((seen.end - seen.begin - 1) >> parameters.unit_shift)};
   }
 };
 
@@ -105,11 +107,13 @@ class PrefixSums {
     __syncthreads();  // Every sequence's end is there.
   }
 
-  // Every team at work has a unit of keys, or two units.
+  // About one team for each step at most, or for each item if many have no keys.
   JAXFLASH_DEVICE Runs runs_of(const Parameters& parameters) const {
     const int batch = parameters.call.attention.shape.batch;
     const int units = end_of(parameters, batch - 1);
-    return {units, clamped(larger(units / 2, units - batch), 1, parameters.teams)};
+    return {units, clamped(larger<int>(units / (Units::kOverhead + 1),
+                                       units - batch * int{Units::kOverhead}),
+                           1, parameters.teams)};
   }
 
   // A whole warp calls this, and its lanes share the divisions.
@@ -128,12 +132,14 @@ class PrefixSums {
     const unsigned pass = units.passes > 1 ? (unit - before) / units.per_item : 0;
     const unsigned start = before + pass * units.per_item;
     const unsigned end = start + units.per_item;
-    const auto key_at = [&](unsigned at) {
-      const int offset = smaller(at - start, units.per_item - 1) << parameters.unit_shift;
-      return units.keys.begin + smaller(offset, units.keys.end - units.keys.begin);
-    };
+    // The keys are spread over all units, so that equal runs of those get equal runs of keys.
+    const unsigned at = lane_index() % 2 ? smaller(stop, end) : unit;
+    const int step = ceil_div<uint64_t>(uint64_t{at - start} * (units.per_item - Units::kOverhead),
+                                        units.per_item);
+    const int key = units.keys.begin +
+                    smaller(step << parameters.unit_shift, units.keys.end - units.keys.begin);
     return {{b, static_cast<int>(pass), {static_cast<int>(start), static_cast<int>(end)}},
-            {key_at(unit), key_at(smaller(stop, end))},
+            {__shfl_sync(kAllLanes, key, 0), __shfl_sync(kAllLanes, key, 1)},
             {static_cast<int>(unit), static_cast<int>(smaller(stop, end))}};
   }
 

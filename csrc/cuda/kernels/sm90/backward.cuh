@@ -83,9 +83,12 @@ struct BackwardProducers {
                                        int group) {
     if constexpr (Kernel::kCanFuse) {
       if (!parameters.call.query_accumulator) return;
-      const DqTurns turns(parameters.dq_order, parameters.schedule,
-                          parameters.call.attention.shape.queries, group);
-      shared.exchange.store(parameters.call, turns, shared.steps, shared.epilogues, group);
+      const auto store = [&](auto turns) {
+        shared.exchange.store(parameters.call, turns, shared.steps, shared.epilogues, group);
+      };
+      if (!parameters.dq_order.progress) return store(NoTurns{});
+      store(DqTurns(parameters.dq_order, parameters.schedule,
+                    parameters.call.attention.shape.queries, group));
     }
   }
 };

@@ -67,7 +67,7 @@ class DqExchange {
 
   // A group's dQ store warp.
   template <class Steps, class Epilogue>
-  JAXFLASH_DEVICE void store(const BackwardCall& call, DqTurns turns, Steps& steps,
+  JAXFLASH_DEVICE void store(const BackwardCall& call, auto turns, Steps& steps,
                              Epilogue* epilogues, int group) {
     // Narrow heads' patches overlap, and each group adds its own half of the columns.
     constexpr int kShare = kSplitsQueries ? kHeadSize / 8 : kHeadSize / 16;

@@ -19,7 +19,6 @@ class DqTurns {
 
   // Says which step's sums come next.
   JAXFLASH_DEVICE void begin(const Step& step) {
-    if (!order_.progress) return;
     const TileCoord& coord = step.coord;
     const unsigned head = coord.head / unsigned(schedule_.query_heads);
     if (step.flags & Step::kFirst) {
@@ -76,6 +75,15 @@ class DqTurns {
   bool stores_ = false;
   int position_ = 0;  // in runs of queries, over all of the item's heads
   int seen_ = kEnd;   // the first tile's position
+};
+
+// For a call with no order. Even the tests of whether there is one would delay the consumers.
+struct NoTurns {
+  JAXFLASH_DEVICE static void begin(const Step&) {}
+  JAXFLASH_DEVICE static bool stores() { return false; }
+  JAXFLASH_DEVICE static void wait() {}
+  JAXFLASH_DEVICE static void look() {}
+  JAXFLASH_DEVICE static void pass(bool) {}
 };
 
 }  // namespace jaxflash::cuda::sm90

@@ -55,6 +55,8 @@ class KeyReader {
   }
 
  private:
+  static constexpr bool kIsPowerOfTwo = (kColumns & (kColumns - 1)) == 0;
+
   // Other calls with such pages go to the portable kernels, which round differently.
   JAXFLASH_DEVICE bool gathers() const {
     return kIsInvariant && pages_.tables && pages_.size() < kSmallestPage;
@@ -90,21 +92,27 @@ class KeyReader {
                         source_.head,
                         0};
     };
+    int box = 0;
 #pragma unroll 1
-    for (int box = 0; box * rows < kColumns; box += 2) {
+    for (; (box + 1) * rows < kColumns; box += 2) {
       const TileSource sources[] = {source_of(box), source_of(box + 1)};
       if (elected()) {
         tile.load(map, sources[0], barrier, box * rows, column);
-        if ((box + 1) * rows < kColumns)
-          tile.load(map, sources[1], barrier, (box + 1) * rows, column);
+        tile.load(map, sources[1], barrier, (box + 1) * rows, column);
       }
+    }
+    if (!kIsPowerOfTwo && box * rows < kColumns) {
+      const TileSource source = source_of(box);
+      if (elected()) tile.load(map, source, barrier, box * rows, column);
     }
     __syncwarp();
   }
 
   JAXFLASH_DEVICE int box_rows() const { return page_box_rows(pages_, kColumns); }
   JAXFLASH_DEVICE int box_row() const { return is_one_box() ? 0 : lane_index() * box_rows(); }
-  JAXFLASH_DEVICE bool is_one_box() const { return !pages_.tables || box_rows() == kColumns; }
+  JAXFLASH_DEVICE bool is_one_box() const {
+    return !pages_.tables || (kIsPowerOfTwo && pages_.size() >= kColumns);
+  }
 
   const Attention& attention_;
   const Pages& pages_;

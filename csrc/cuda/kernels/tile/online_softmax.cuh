@@ -54,9 +54,6 @@ JAXFLASH_DEVICE LinearExponents<kColumns> linear_exponents(const Fragment<kColum
   return {scores, factor * kLog2E};
 }
 
-#ifndef X_MAXV
-#define X_MAXV 2
-#endif
 // Logits are `factor` times the scores. `keeps(half, slot)` says which weights dropout leaves, and
 // is asked only if `kDrops`.
 template <class Element, bool kDrops = false>
@@ -99,7 +96,7 @@ class OnlineSoftmax {
     const float offsets[] = {-shifts_[0] * multiplier, -shifts_[1] * multiplier};
     Fragment<kColumns> exact;
     Sums sums;
-    constexpr bool kIsLinear = X_MAXV > 0 && std::is_same_v<Exponents, LinearExponents<kColumns>>;
+    constexpr bool kIsLinear = std::is_same_v<Exponents, LinearExponents<kColumns>>;
     if constexpr (kFindsMaxima && kIsLinear) {
       if (tries) note_maxima(exponents.scores);
     }
@@ -156,8 +153,6 @@ class OnlineSoftmax {
       if (kIsInvariant && top == -INFINITY) continue;
       limits_[half] = seen && !large ? limit_at(offsets[half]) : kUnsettled;
     }
-    if (kFindsMaxima && X_MAXV == 3)
-      has_negative_ = __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0);
     float multipliers[] = {multiplier, multiplier};
     if (__builtin_expect(__any_sync(kAllLanes, subtrahends[0] != 0 || subtrahends[1] != 0),
                          false)) {
@@ -225,7 +220,7 @@ class OnlineSoftmax {
   struct Sums {  // of this lane's share
     float all[2] = {0, 0};
     float dropped[2] = {0, 0};
-    float heaviest[2] = {0, 0};  // with `kFindsMaxima`
+    float heaviest[2] = {0, 0};  // with `kFindsMaxima`, for exponents that are not linear
   };
 
   static constexpr bool kIsWide = std::is_same_v<Element, __nv_bfloat16>;  // in its range
@@ -236,10 +231,9 @@ class OnlineSoftmax {
   // all are negative, which matters only to a row that has seen nothing better.
   template <int kColumns>
   JAXFLASH_DEVICE void note_maxima(const Fragment<kColumns>& scores) {
-    if (X_MAXV == 3 ? has_negative_ : __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0)) {
+    if (__any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0)) {
       maxima_[0] = fmaxf(maxima_[0], own_maximum(scores, 0));
       maxima_[1] = fmaxf(maxima_[1], own_maximum(scores, 1));
-      if (X_MAXV == 3) has_negative_ = __any_sync(kAllLanes, fminf(maxima_[0], maxima_[1]) < 0);
       return;
     }
 #pragma unroll
@@ -288,10 +282,7 @@ class OnlineSoftmax {
       if (slot < kBegin || slot >= kEnd) return;
       x = fast_exp2(exponents(half, slot, offsets[half]));
       sums.all[half] = slot == 0 ? x : sums.all[half] + x;
-      if constexpr (kFindsMaxima) {  // As integers, Hopper compares three in one instruction.
-        sums.heaviest[half] =
-            __int_as_float(max(__float_as_int(sums.heaviest[half]), __float_as_int(x)));
-      }
+      if constexpr (kFindsMaxima) sums.heaviest[half] = fmaxf(sums.heaviest[half], x);
       if (kDrops && !keeps(half, slot)) {
         sums.dropped[half] += x;
         x = 0;
@@ -303,7 +294,6 @@ class OnlineSoftmax {
   // See `limit_at`. An unsettled row's shift takes the next maximum, however near.
   float limits_[2] = {kUnsettled, kUnsettled};
   float maxima_[2] = {-INFINITY, -INFINITY};  // of this lane's scores, with `kFindsMaxima`
-  bool has_negative_ = true;
   Sums sums_;
 };
 

@@ -11,10 +11,12 @@ template <unsigned kValue>
 inline constexpr std::integral_constant<unsigned, kValue> kConstant;
 
 // Calls `run(config)`.
-template <class Element, HeadDims kHeadDims, Pass kPass, bool kInvariant = false, class Run>
+template <class Element, HeadDims kHeadDims, Pass kPass, Variant kVariant = Variant::kUsual,
+          class Run>
 Status with_config(unsigned options, Run run) {
+  constexpr bool kInvariant = kVariant == Variant::kInvariant;
   const auto with = [&]<unsigned kOptions>(std::integral_constant<unsigned, kOptions>) {
-    return run(Config<Element, kHeadDims, kOptions, kPass, kInvariant>{});
+    return run(Config<Element, kHeadDims, kOptions, kPass, kVariant>{});
   };
   if constexpr (has_kernel(kPass, kHeadDims, true)) {
     if (options == 0) return with(kConstant<0>);
@@ -63,9 +65,13 @@ Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, cons
   const auto run = [&](auto config) {
     return launch_forward<decltype(config)>(call, prepass, queue);
   };
-  return call.attention.is_invariant
-             ? with_config<Element, kHeadDims, Pass::kForward, true>(options, run)
-             : with_config<Element, kHeadDims, Pass::kForward>(options, run);
+  if (call.attention.is_invariant)
+    return with_config<Element, kHeadDims, Pass::kForward, Variant::kInvariant>(options, run);
+  if constexpr (kHeadSize == 128) {
+    if (has_option(call.attention, kBias))
+      return run(Config<Element, kHeadDims, kAnyOptions, Pass::kForward, Variant::kForBias>{});
+  }
+  return with_config<Element, kHeadDims, Pass::kForward>(options, run);
 }
 
 template <class Element, int kHeadSize, int kValueSize>

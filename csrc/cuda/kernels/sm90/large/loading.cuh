@@ -4,15 +4,6 @@
 #include "cuda/kernels/sm90/key_reader.cuh"
 #include "cuda/kernels/sm90/large/storage.cuh"
 
-#ifndef X_PREFETCH
-#define X_PREFETCH 0
-#endif
-#ifndef X_DIST
-#define X_DIST 1
-#endif
-#ifndef X_ALWAYS
-#define X_ALWAYS 0
-#endif
 namespace jaxflash::cuda::sm90::large {
 
 template <class Shared>
@@ -31,9 +22,10 @@ class KeyLoaders {
   }
 
   // The other two producer warps. A warp's own latency limits its loads, so the first takes the
-  // values or half of a latent cache's chunks, and the second the tail.
+  // values or half of a latent cache's chunks, and the second the tail. If `is_paired` with a
+  // neighbour that reads the same keys, the block also brings half of the next ones into L2.
   JAXFLASH_DEVICE void assist(const TensorMap& keys, const TensorMap& values, int index,
-                              bool prefetches) {
+                              bool is_paired) {
     using Tile = std::decay_t<decltype(shared_.tiles.rows)>;
     if (index == 1 && !Tile::kHasTail) return;
     for (unsigned step = 0;; ++step) {
@@ -46,14 +38,14 @@ class KeyLoaders {
         const auto [tile, use] = uses().of_columns(step);
         load(shared_.tiles.tiles[tile].panels[2 * kChunks], tile, kChunks, use, keys,
              attention_.key);
-        if (prefetches && (X_DIST == 0 || !(shared_.steps.wait(step + 1) & Step::kStop)))
-          prefetch(shared_.steps.coord_of(step + X_DIST));
+        if (is_paired && !(shared_.steps.wait(step + 1) & Step::kStop))
+          prefetch_half(shared_.steps.coord_of(step + 1));
       }
     }
   }
 
  private:
-  JAXFLASH_DEVICE void prefetch(const TileCoord& coord) const {
+  JAXFLASH_DEVICE void prefetch_half(const TileCoord& coord) const {
     const TokenArray& keys = attention_.key;
     const int key = coord.column + blockIdx.x % 2 * kWarpSize + lane_index();
     const int64_t token = key < attention_.mask.keys.length(coord.b)
@@ -61,16 +53,11 @@ class KeyLoaders {
                               : -1;
     const auto* row = keys.at<uint16_t>(0, 0, attention_.shape.key_head_of(coord.head)) +
                       token * keys.token_stride();
-#if X_PREFETCH == 2
-    if (token >= 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(2 * keys.width));
-#else
 #pragma unroll
-    for (int column = 0; column < kLargestHead; column += X_PREFETCH == 3 ? 32 : 64) {
+    for (int column = 0; column < kLargestHead; column += Panel::kPanelWidth) {
       if (token >= 0 && column < keys.width)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
     }
-#endif
     __syncwarp();
   }
 

@@ -5,16 +5,6 @@
 #include "cuda/kernels/sm90/wgmma.cuh"
 #include "cuda/kernels/tile/online_softmax.cuh"
 
-#ifndef X_POST
-#define X_POST 3
-#endif
-#ifndef X_DEFER
-#define X_DEFER 0
-#endif
-#ifndef X_MEAN
-#define X_MEAN 0
-#endif
-
 namespace jaxflash::cuda::sm90::large {
 
 // A fragment's rows are queries, whichever side the block owns.
@@ -41,14 +31,14 @@ class ScoringWarp {
       pipelines[index].consumer_wait(use);
       continue_dot_products<Element>(scores, index > 0, kOwnsKeys ? columns : rows,
                                      kOwnsKeys ? rows : columns);
-      if (index == X_MEAN) meanwhile();
+      if (index == 0) meanwhile();
+      if (index == Tile::kParts - 1 && is_due_ && pace_ == Pace::kHalfLate)
+        HalfwayBarrier::arrive();
       if (index > 0) {
         finish_products<1>();
         release(index - 1);
       }
-      if (index == 2 && is_due_ && pace_ == Pace::kLate) send_weights(Notice::kWeights);
-      if (index == smaller(X_POST, Tile::kParts - 1) && is_due_ && pace_ == Pace::kHalfLate)
-        HalfwayBarrier::arrive();
+      if (index == kChunks - 2 && is_due_ && pace_ == Pace::kLate) send_weights(Notice::kWeights);
     });
     finish_products<0>(scores);
     release(Tile::kParts - 1);
@@ -131,8 +121,8 @@ class PostedSoftmax : public OnlineSoftmax<Element> {
       const float2 pair = unpack<Element>(weights_.registers[i]);
       rounded_sums_[i % 2] = __fadd_rn(rounded_sums_[i % 2], pair.x + pair.y);
     }
-    pin_register(rounded_sums_[0]);
-    pin_register(rounded_sums_[1]);
+    // ptxas would put off the additions until they are needed, but for this.
+    for (float& sum : rounded_sums_) sum = __shfl_sync(kAllLanes, sum, lane_index());
   }
 
   JAXFLASH_DEVICE float unrounding(int half) const {
