@@ -2,8 +2,8 @@
 
 The files in exported/ come from commit a27f0a1, whose calls have no remainders. They were written
 by running this module as a script, with that commit's jaxflash and with JAX 0.10.2, the oldest that
-is supported. Those of `functions` and `tangent` came likewise from the commits that added them.
-Never write them again: for a new version of a target, add new ones beside them.
+is supported. Those of `functions`, `tangent` and `serving` came likewise from the commits that
+added them. Never write them again: for a new version of a target, add new ones beside them.
 """
 
 import functools
@@ -107,6 +107,20 @@ def tangent():
     return step, pair, lambda x: assert_all_close(x, tangents.expected(*pair, is_causal=True))
 
 
+def serving():
+    """With no `value_cache`, and with `batch_invariant` and `max_logits`."""
+    call = paging.problem(
+        BF16, (70, 40), (1, 20), key_heads=1, size=96, value_size=64, is_latent=True
+    )
+    options = dict(value_size=call.pop("value_size"), batch_invariant=True, return_max_logits=True)
+
+    def step(call):
+        results = jaxflash.paged_attention(**call, **options)
+        return dict(zip(("output", "max_logits"), results, strict=True))
+
+    return step, (call,), lambda x: assert_all_close(x, paging.expect(call, **options))
+
+
 PROGRAMS = {
     "training": functools.partial(training, BF16),
     "training_float32": functools.partial(training, F32),
@@ -118,8 +132,9 @@ PROGRAMS = {
     "cache_write": cache_write,
 }
 FILES = [(name, platform) for name in PROGRAMS for platform in ("cpu", "cuda")]
-PROGRAMS |= {"functions": functions, "tangent": tangent}
+PROGRAMS |= {"functions": functions, "tangent": tangent, "serving": serving}
 FILES += [("functions", "cpu"), ("functions", "cuda"), ("tangent", "cuda")]
+FILES += [("serving", "cpu"), ("serving", "cuda")]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import jaxflash
 from jaxflash._native import compiler, hazards, kernel_cache, nvrtc
-from tests.support import emulation, machine_code, mods
+from tests.support import emulation, machine_code, mods, paging
 from tests.support.cases import BF16, tokens
 
 SOURCE = """
@@ -178,10 +178,7 @@ def test_an_error_of_the_compiler_reaches_the_caller(backend, requests, monkeypa
 @pytest.mark.backends("sm90")
 @pytest.mark.parametrize("major", [12, 13])
 def test_machine_code_from_the_oldest_and_the_newest_nvrtc(backend, major, requests, tmp_path):
-    if major == 12 and not OLDEST.exists():
-        pytest.skip("needs the NVRTC that .ci/run fetches")
-    library = nvrtc.Nvrtc(str(OLDEST)) if major == 12 else nvrtc.find(major)
-    assert library.version == nvrtc.OLDEST if major == 12 else library.version >= (13, 0)
+    own = compiler_of(major)
 
     def attend(query, key, value, table, keeps):  # which no other test has had compiled
         options = mods.functions(table, keeps)
@@ -195,19 +192,50 @@ def test_machine_code_from_the_oldest_and_the_newest_nvrtc(backend, major, reque
     asked = requests(
         mods.with_gradients(attend), *tokens(BF16, size=128), *mods.captured(2, 2, 150)
     )
-    own = compiler.Compiler(emulation.SOURCES, lambda: library)
-    with_products = 0
+    kernels = check_machine_code(own, asked, tmp_path)
+    assert len(kernels) == 2
+    for words, code in kernels:
+        check_planted_hazards(words, code)
+
+
+@pytest.mark.emulate
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("size", [128, 576])
+def test_the_oldest_nvrtc_compiles_the_kernels_for_serving(backend, size, requests, tmp_path):
+    own = compiler_of(12)
+    call = paging.problem(BF16, (70, 40), (1, 20), size=size, value_size=min(size, 512))
+    options = dict(implementation=backend, return_max_logits=True, scale=1e-11)
+
+    def attend(call):  # with a scale for which no other test has had kernels compiled
+        return [
+            jaxflash.paged_attention(**call, **options, batch_invariant=x) for x in (False, True)
+        ]
+
+    assert len(check_machine_code(own, requests(attend, call), tmp_path)) == (
+        3 if size > 256 else 2
+    )
+
+
+def compiler_of(major):
+    if major == 12 and not OLDEST.exists():
+        pytest.skip("needs the NVRTC that .ci/run fetches")
+    library = nvrtc.Nvrtc(str(OLDEST)) if major == 12 else nvrtc.find(major)
+    assert library.version == nvrtc.OLDEST if major == 12 else library.version >= (13, 0)
+    return compiler.Compiler(emulation.SOURCES, lambda: library)
+
+
+def check_machine_code(own, asked, folder):
+    """Gives the words and the instructions of the kernels that have Hopper's products."""
+    kernels = []
     for source, expression in asked:
         (words,) = hazards.functions_of(own.kernel(source, expression, 90)[1])
-        code = machine_code.disassemble(words, tmp_path)
+        code = machine_code.disassemble(words, folder)
         assert machine_code.awaits_previous_kernel(code, may_read=False), expression
-        if not machine_code.has_products(code):
-            continue
-        with_products += 1
-        assert not machine_code.is_serialised(code), expression
-        assert machine_code.hazards(code) == [], expression
-        check_planted_hazards(words, code)
-    assert with_products == 2
+        if machine_code.has_products(code):
+            assert not machine_code.is_serialised(code), expression
+            assert machine_code.hazards(code) == [], expression
+            kernels.append((words, code))
+    return kernels
 
 
 def check_planted_hazards(words, code):

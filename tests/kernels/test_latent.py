@@ -65,6 +65,17 @@ def test_128_heads(backend, dtype, queries, is_fp8):
     check(backend, latent(dtype, **shape, is_fp8=is_fp8))
 
 
+@pytest.mark.heavy
+@pytest.mark.sanitize
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("size", [576, 512])
+def test_blocks_of_128_heads_take_several_steps_and_items(backend, size):
+    contexts = (5000, 1, 700, 4100, 64, 3000)
+    call = latent(BF16, "decode", contexts=contexts, heads=128, page_size=64, size=size)
+    call["query"][:, :, ::3] *= 40  # which moves the softmax's shift
+    check(backend, call)
+
+
 @pytest.mark.usual("6-2-True-cpu")
 @on_each_fast_kernel
 @pytest.mark.parametrize(("heads", "key_heads", "is_fp8"), [(6, 2, True), (3, 3, False)])

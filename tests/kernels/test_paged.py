@@ -277,3 +277,13 @@ def test_a_cache_of_more_than_2_31_elements(backend, form):
         call[name] = jnp.pad(call[name], [(extra, 0), (0, 0), (0, 0), (0, 0)])
     call["block_tables"] += extra
     np.testing.assert_array_equal(run(backend, call)["output"], small["output"])
+
+
+@pytest.mark.heavy
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["same", "fp8"])
+@pytest.mark.parametrize("batch", [40, 100, 140], ids=["four", "two", "one"])
+def test_each_number_of_warps_to_a_worker(backend, batch, is_fp8):
+    contexts = np.random.default_rng(0).integers(0, 600, batch)
+    contexts[batch // 2] = 3000
+    check(backend, problem(BF16, contexts=tuple(contexts), heads=24, is_fp8=is_fp8))
