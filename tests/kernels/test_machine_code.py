@@ -48,6 +48,7 @@ def listing(lines):
         ([*START, *OTHER, *WAIT_FOR_OLDER, "MOV R40, R24", "MOV R0, R48", *WAIT], [4]),
         ([*START, "@P0 BRA 0x30", *WAIT, "MOV R40, RZ"], [3]),
         ([*START, "BRA 0x30", "MOV R40, RZ", *WAIT], []),
+        ([*START, "CALL.REL.NOINC 0x40", *WAIT, "EXIT", "MOV R40, RZ", "RET.REL R2 0x0"], [4]),
         (["MOV R40, RZ", *WAIT, *START, "@P0 BRA 0x0", *WAIT], [0]),
         (
             [*NARROW, "MOV R43, RZ", "FADD R0, R31, R1", "MOV R44, R32", *WAIT, "MOV R24, RZ"],

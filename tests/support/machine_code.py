@@ -177,14 +177,15 @@ def hazards(instructions):
             continue
         seen.add(state)
         instruction = _, is_guarded, opcode, operands = instructions[index]
-        assert not opcode.startswith(("BRX", "JMX", "CALL")), f"cannot follow {instruction}"
+        assert not opcode.startswith(("BRX", "JMX", "CALL.ABS")), f"cannot follow {instruction}"
         if _interferes(groups, instruction):
             found.add(index)
         groups = _advance(groups, instruction)
         assert len(groups) < 10, f"nothing waits for the products before {instruction}"
-        if opcode.startswith("BRA"):
+        if opcode.startswith(("BRA", "CALL")):  # A subroutine starts no product.
             waiting.append((index_of[int(operands[-1], 16)], groups))
-        if is_guarded or opcode not in ("BRA", "EXIT") or len(operands) > 1:
+        is_end = opcode.startswith("RET") or (opcode in ("BRA", "EXIT") and len(operands) <= 1)
+        if is_guarded or not is_end:
             waiting.append((index + 1, groups))
     return [instructions[index] for index in sorted(found)]
 
