@@ -98,19 +98,11 @@ class Schedule:
         )
         return (query_offset - (keys - 1) <= left) & (query_offset + (queries - 1) >= -right)
 
-    def groups(self, distances: Sequence[int]) -> Iterator[tuple[tuple[Pair, ...], bool]]:
-        """The pairs that some device needs at some of these distances, and if all always do.
-
-        Pairs share a group if every device always needs exactly one of them, as a causal zigzag
-        needs either its earlier chunks or its later ones. Any other is alone in its group.
-        """
-        needs = {pair: needed for pair, needed in self._needs(distances) if needed.any()}
-        choices = {pair: needed for pair, needed in needs.items() if not needed.all()}
-        if 0 not in distances and choices and (np.sum(list(choices.values()), axis=0) == 1).all():
-            yield tuple(choices), True
-            needs = {pair: needed for pair, needed in needs.items() if pair not in choices}
-        for pair, needed in needs.items():
-            yield (pair,), bool(needed.all())
+    def pairs(self, distances: Sequence[int]) -> Iterator[tuple[Pair, bool]]:
+        """The pairs that some device needs at some of these distances, and if all always do."""
+        for pair, needed in self._needs(distances):
+            if needed.any():
+                yield pair, bool(needed.all())
 
     def legs(self) -> list[range]:
         """The distances to visit after 0, in runs of single hops that each start from home.

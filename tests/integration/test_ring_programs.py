@@ -36,10 +36,9 @@ def test_devices_hold_slices_and_only_pass_them_on(zigzag):
     text = compile_step(ring(is_causal=True, zigzag=zigzag), 8 * 200).as_text()
     assert set(collectives(text)) == {"collective-permute"}
     assert not re.search(r"[\[,]1600[,\]]", text)
-    rows = 100 if zigzag else 200
     assert set(kernel_kinds(text)) == {"forward", "backward"}
     for _, operands in kernel_shapes(text):
-        assert operands[:3] == [(1, rows, 4, 64), (1, rows, 2, 64), (1, rows, 2, 64)]
+        assert operands[:3] == [(1, 200, 4, 64), (1, 200, 2, 64), (1, 200, 2, 64)]
 
 
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
@@ -78,10 +77,10 @@ def test_the_checkpoint_policy_saves_the_second_trip():
 
 def test_loops_sum_in_float32_and_no_kernel_waits_for_a_transfer():
     loops = [e for e in traced(training_step(ring())) if e.primitive.name == "scan"]
-    carried = [sorted((v.aval.shape[-2], v.aval.dtype.name) for v in e.outvars) for e in loops]
+    carried = [sorted((v.aval.shape[2], v.aval.dtype.name) for v in e.outvars) for e in loops]
     keys = [(2, "bfloat16")] * 2
     assert carried == [
-        [*keys, *[(4, "float32")] * 3],  # the output, the lse and its remainder
+        [*keys, (4, "float32"), *[(32, "float32")] * 2],  # the output, the lse and its remainder
         [*keys, (2, "float32"), (2, "float32"), (4, "float32")],  # the gradients
     ]
     for loop in loops:
@@ -112,7 +111,8 @@ def test_keys_travel_no_further_than_the_window(window, hops):
     ("options", "ids", "expected"),
     [
         (dict(is_causal=True), None, [1, 2, 3, 4]),
-        (dict(is_causal=True, zigzag=True), None, [9, 9, 9, 9]),
+        (dict(is_causal=True, zigzag=True), None, [4, 4, 4, 4]),
+        (dict(is_causal=True, zigzag=True), [0] * 8, [9, 9, 9, 9]),
         (dict(local_window_size=2), None, [2, 3, 3, 2]),
         ({}, [0, 0, 0, 1, 2, 2, -1, -1], [2, 2, 1, 0]),
         (
@@ -121,7 +121,7 @@ def test_keys_travel_no_further_than_the_window(window, hops):
             [2, 3, 4, 0],
         ),
     ],
-    ids=["causal", "zigzag", "window", "documents", "traced bounds"],
+    ids=["causal", "zigzag", "packed zigzag", "window", "documents", "traced bounds"],
 )
 def test_kernels_that_each_device_runs(monkeypatch, options, ids, expected):
     runs = []
@@ -164,18 +164,11 @@ def test_the_schedule_visits_exactly_the_chunks_that_a_dense_mask_needs(size, zi
         visited = [
             (device, pair.query_chunk, (device - distance) % size, pair.key_chunk)
             for leg in [range(1), *schedule.legs()]
-            for pairs, always in schedule.groups(leg)
+            for pair, always in schedule.pairs(leg)
             for distance, device in itertools.product(leg, range(size))
-            for pair in pairs
-            if (always and len(pairs) == 1)
-            or schedule.in_window(schedule.query_offset(device, distance, pair))
+            if always or schedule.in_window(schedule.query_offset(device, distance, pair))
         ]
         assert sorted(visited) == list(zip(*visible.any((2, 5)).nonzero(), strict=True))
-
-
-def test_every_step_of_a_causal_zigzag_runs_two_kernels_and_merges_nothing_else():
-    schedule = Schedule("ring", 8, 4, 4, True, OPEN_WINDOW, 0)
-    assert dict(schedule.groups(range(1, 8))) == {((0, 0), (1, 1)): True, ((1, 0),): True}
 
 
 COMPILE_FOR_EIGHT = """
@@ -200,4 +193,4 @@ def test_compiles_for_eight_gpus():
     text = run_on_eight_devices("cuda", COMPILE_FOR_EIGHT)
     assert set(collectives(text)) == {"collective-permute"}
     assert set(kernel_kinds(text)) == {"forward", "backward"}
-    assert {operands[0] for _, operands in kernel_shapes(text)} == {(1, 512, 4, 64)}
+    assert {operands[0] for _, operands in kernel_shapes(text)} == {(1, 1024, 4, 64)}

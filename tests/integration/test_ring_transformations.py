@@ -32,10 +32,11 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.numerics
-@pytest.mark.usual("rev")
+@pytest.mark.usual("in order-rev")
 @pytest.mark.parametrize("modes", [("rev",), ("fwd", "rev")], ids="+".join)
-def test_second_derivatives(modes):
-    function = whole(with_shard_map(ring_mesh(2)), return_residual=True, **OPTIONS)
+@pytest.mark.parametrize("zigzag", [False, True], ids=["in order", "zigzag"])
+def test_second_derivatives(zigzag, modes):
+    function = whole(with_shard_map(ring_mesh(2)), zigzag=zigzag, return_residual=True, **OPTIONS)
     check_grads(jax.jit(function), ARRAYS, order=2, modes=modes)
 
 
@@ -99,6 +100,16 @@ INSIDE = {
 def test_inside_shard_map(name):
     transform = INSIDE[name]
     assert_same(jax.jit(sharded(transform(ring)))(*ARRAYS), jax.jit(transform(plain))(*ARRAYS))
+
+
+@pytest.mark.usual("vmap of grad")
+@pytest.mark.parametrize("name", INSIDE)
+def test_inside_shard_map_in_the_zigzag_order(name):
+    def zigzag(*arrays, **options):
+        return whole(lambda function: function, zigzag=True, **OPTIONS)(*arrays, **options)
+
+    transform = INSIDE[name]
+    assert_same(jax.jit(sharded(transform(zigzag)))(*ARRAYS), jax.jit(transform(plain))(*ARRAYS))
 
 
 def test_grad_inside_pmap():

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import pytest
 
 from benchmarks.dense.cases import Case
@@ -26,7 +27,7 @@ def run(monkeypatch, tmp_path):
 def test_the_share_passes_its_check_and_its_bytes_are_counted(run, capsys):
     (record,) = run()
     elements = 2 * 8 * 8  # of a device's keys and values
-    keys, gradients = 7 * 2 * elements, 8 * 4 * elements
+    keys = gradients = 7 * 2 * elements
     assert record["bytes"] == {"ring_forward": keys, "ring": 2 * keys + gradients}
     assert ring.row(record) in capsys.readouterr().out
 
@@ -34,8 +35,8 @@ def test_the_share_passes_its_check_and_its_bytes_are_counted(run, capsys):
 @pytest.mark.exhaustive
 def test_a_share_that_leaves_work_out_is_refused(run, monkeypatch):
     class Short(share._Alone):
-        def legs(self):
-            return [range(1, self.size - 1)]
+        def send(self, tree, hops):
+            return jax.tree.map(jax.numpy.zeros_like, tree) if hops == -2 else tree
 
     monkeypatch.setattr(share, "_Alone", Short)
     with pytest.raises(RuntimeError, match="wrong results"):
