@@ -136,7 +136,8 @@ bool can_accumulate(const BackwardCall& call, const Device& device) {
 }
 
 // Whether Hopper's kernels in 16 bits can load the call's keys.
-bool suits_hopper(const Attention& attention, const Pages& pages, const Device& device) {
+[[maybe_unused]] bool suits_hopper(const Attention& attention, const Pages& pages,
+                                   const Device& device) {
   return is_on_hopper(attention, device) && size_of(attention.key_dtype) == 2 &&
          (!pages.tables || pages.size() >= sm90::kSmallestPage || attention.is_invariant);
 }
@@ -162,15 +163,21 @@ Status run_on_tensor_cores(const Call& call, const Prepass& prepass, const Queue
                                    [&](auto family) { return family.run(call, prepass, queue); });
 }
 
-bool splits_on_hopper(const Attention& attention, const Pages& pages, const Device& device) {
-  return is_large(attention.shape) && decode::has_whole_pieces(attention) &&
-         suits_hopper(attention, pages, device);
+// In a paged call, sequences with more queries go to the forward kernels.
+int most_split_queries(const Attention& attention, const Device& device) {
+  if (attention.is_invariant) return 0;
+  return decode::has_whole_pieces(attention) ? decode::most_queries(attention, device)
+                                             : attention.shape.queries;
 }
 
-decode::SplitKvKernel splitkv_for(const Attention& attention, const Pages& pages,
+// For a call with keys.
+decode::SplitKvKernel splitkv_for(const Attention& attention, [[maybe_unused]] const Pages& pages,
                                   const Device& device) {
 #ifdef JAXFLASH_HAS_SM90
-  if (splits_on_hopper(attention, pages, device)) return sm90::large_splitkv();
+  if (is_large(attention.shape) && decode::has_whole_pieces(attention) &&
+      suits_hopper(attention, pages, device)) {
+    return sm90::large_splitkv();
+  }
 #endif
   return decode::portable_kernel(attention, device);
 }
@@ -329,11 +336,7 @@ Status paged(const PagedCall& given, const Mods& mods, Target target) {
   Prepass prepass;
   Plan& plan = prepass.plan;
   plan.pages = given.pages;
-  plan.split_queries = !has_pairs               ? shape.queries
-                       : attention.is_invariant ? 0
-                       : decode::has_whole_pieces(attention)
-                           ? decode::most_queries(attention, queue.device)
-                           : shape.queries;
+  plan.split_queries = has_pairs ? most_split_queries(attention, queue.device) : shape.queries;
   const bool prefills = shape.queries > plan.split_queries;
 
   JAXFLASH_TRY(start_mods(mods, given.query_starts ? Strips::kRagged : Strips::kPaged, attention,
