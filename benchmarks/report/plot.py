@@ -12,6 +12,7 @@ COLORS = {
     "cuDNN-PyTorch": "#8fd4b8",
     "FA3": "#0072b2",
     "FA3-JAX": "#56b4e9",
+    "FA3-full": "#5e4fa2",
 }
 
 
@@ -41,6 +42,6 @@ def plot(records: Sequence[Record], path: Path) -> None:
             panel.spines[["top", "right"]].set_visible(False)
     device, spread = records[0]["device"], records[0]["case"]["spread"]
     figure.suptitle(f"bfloat16 attention on {device}, logit spread {spread}, by sequence length")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=7, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
