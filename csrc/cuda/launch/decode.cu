@@ -136,8 +136,7 @@ Status run(const SplitKvKernel& kernel, const ForwardCall& call, const Plan& pla
 
   const size_t wanted =
       rows ? even_teams(warps / parameters.splits() / parameters.team_size(), shape.batch) : 1;
-  const size_t partial_bytes = parameters.partial_rows * parameters.partial_width() *
-                               size_of(real_type(call.attention.dtype));
+  const size_t partial_bytes = parameters.slot_size() * size_of(real_type(call.attention.dtype));
   const size_t team_bytes = 2 * partial_bytes * parameters.team_size();
   parameters.teams =
       static_cast<int>(larger<size_t>(smaller(wanted, allocator.room() / team_bytes), 1));

@@ -27,6 +27,18 @@ JAXFLASH_DEVICE int in_uniform_register(int value) { return __reduce_or_sync(kAl
 
 JAXFLASH_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
+// Named barriers, at which so many threads meet. Number 0 is `__syncthreads`'s.
+JAXFLASH_DEVICE void synchronize_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+JAXFLASH_DEVICE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+JAXFLASH_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <class Shared>
 JAXFLASH_DEVICE Shared& shared_storage() {
   extern __shared__ __align__(128) std::byte storage[];

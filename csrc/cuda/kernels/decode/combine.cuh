@@ -130,7 +130,7 @@ JAXFLASH_DEVICE void combine_item(const Parameters& parameters, const Tile<Real>
     const int64_t offset = tile.output_offset(row) + column;
     // The first team's part lies in its second slot.
     const Real* const first_part = parameters.partial<Real>(2 * sharing.first_worker, index);
-    const int slot_size = parameters.partial_rows * parameters.partial_width();
+    const int slot_size = parameters.slot_size();
     const int64_t stride = int64_t{2} * parameters.team_size() * slot_size;
     await();
     Sums<Real> sums;

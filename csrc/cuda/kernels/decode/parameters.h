@@ -54,9 +54,10 @@ struct Parameters {
   JAXFLASH_INLINE int partial_width() const {
     return round_up(call.attention.shape.value_size, 4) + 4;
   }
+  JAXFLASH_INLINE int slot_size() const { return partial_rows * partial_width(); }
   template <class Real>
   JAXFLASH_INLINE Real* partial(int64_t slot, int row) const {
-    return static_cast<Real*>(partials) + (slot * partial_rows + row) * partial_width();
+    return static_cast<Real*>(partials) + slot * slot_size() + row * partial_width();
   }
 };
 

@@ -35,9 +35,7 @@ class Splits {
   JAXFLASH_DEVICE SplitResults<kWidth>& own_results() const { return results_of(own_); }
 
   // Once all have left their results, and again before any reuses its room.
-  JAXFLASH_DEVICE void synchronize() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier_), "r"(count_ * kWarpSize) : "memory");
-  }
+  JAXFLASH_DEVICE void synchronize() const { synchronize_at(barrier_, count_ * kWarpSize); }
 
   // Comes before `each_pair`, for both rows.
   JAXFLASH_DEVICE RowTotals<float> merge_totals(int half) {

@@ -122,7 +122,7 @@ inline constexpr int kFirstGroupBarrier = 4;  // after those of `PingPongBarrier
 
 // Waits for every thread of a consumer warpgroup.
 JAXFLASH_DEVICE void synchronize_group(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(kFirstGroupBarrier + group), "n"(kGroupThreads) : "memory");
+  synchronize_at(kFirstGroupBarrier + group, kGroupThreads);
 }
 
 // Whether `condition` holds in every thread of a consumer warpgroup.
@@ -150,14 +150,14 @@ class PingPongBarrier {
   }
 
   JAXFLASH_DEVICE void wait() const {
-    if (enabled_) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
+    if (enabled_) synchronize_at(own_, kThreads);
   }
   JAXFLASH_DEVICE void arrive() const {
-    if (enabled_) asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
+    if (enabled_) arrive_at(next_, kThreads);
   }
 
  private:
-  static constexpr int kFirst = 1;                    // Barrier 0 is __syncthreads'.
+  static constexpr int kFirst = 1;
   static constexpr int kThreads = 2 * kGroupThreads;  // one group arrives, and one waits
 
   int own_;

@@ -188,7 +188,7 @@ JAXFLASH_DEVICE void prefetch_bias_tile(const BiasView& array, int element_bytes
                            ((first_row + query) * array.keys + keys.begin) * element_bytes;
 #pragma unroll 1
     for (int offset = 0; offset < bytes; offset += kLineBytes) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + offset));
+      prefetch_line(row + offset);
     }
   }
   __syncwarp();

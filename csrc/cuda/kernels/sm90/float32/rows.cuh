@@ -84,7 +84,7 @@ JAXFLASH_DEVICE void prefetch_rows(const TokenArray& array, int b, int head, int
   for (int row = first_row + lane_index(); row < end; row += kWarpSize) {
 #pragma unroll 1
     for (int column = 0; column < array.width; column += kLineFloats) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(array.at<float>(b, row, head) + column));
+      prefetch_line(array.at<float>(b, row, head) + column);
     }
   }
   __syncwarp();

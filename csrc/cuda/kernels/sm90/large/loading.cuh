@@ -55,8 +55,7 @@ class KeyLoaders {
                       token * keys.token_stride();
 #pragma unroll
     for (int column = 0; column < kLargestHead; column += Panel::kPanelWidth) {
-      if (token >= 0 && column < keys.width)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+      if (token >= 0 && column < keys.width) prefetch_line(row + column);
     }
     __syncwarp();
   }

@@ -66,10 +66,8 @@ enum class Pace { kAtOnce, kHalfLate, kLate };
 struct HalfwayBarrier {
   static constexpr int kThreads = (1 + kSummingGroups) * kGroupThreads;
 
-  JAXFLASH_DEVICE static void arrive() {
-    asm volatile("bar.arrive 1, %0;" ::"n"(kThreads) : "memory");
-  }
-  JAXFLASH_DEVICE static void wait() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+  JAXFLASH_DEVICE static void arrive() { arrive_at(1, kThreads); }
+  JAXFLASH_DEVICE static void wait() { synchronize_at(1, kThreads); }
 };
 
 // What a quad of the scoring group tells the same quad of each summing group.
@@ -78,9 +76,9 @@ struct alignas(16) Notice {
     kWeights,
     kHalfLateWeights,
     kResult,
-    kPartialResult,
+    kPartialResult,  // in float32
     kStop
-  };  // A partial one is in float32.
+  };
 
   Kind kind;
   float corrections[2] = {1, 1};  // of the sums so far, before these weights are added
