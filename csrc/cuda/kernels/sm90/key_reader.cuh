@@ -34,7 +34,13 @@ class KeyReader {
     }
     // A box is a run that ends with the context, or is empty.
     const int key = coord.column + box_row();
-    const int page = box_row() < kColumns && key < length_ ? pages_.page_of(coord.b, key) : -1;
+    const auto entry_at = [&](int key) {
+      return box_row() < kColumns && key < length_ ? pages_.entry_of(coord.b, key) : -1;
+    };
+    const bool follows = !(step.flags & Step::kFirst) && coord.column == next_column_;
+    const int page = pages_.page_in(follows ? next_entry_ : entry_at(key));
+    next_column_ = coord.column + kColumns;
+    next_entry_ = entry_at(key + kColumns);
     source_.origin = page < 0 ? SequenceOrigin::of_run(0, 0)
                               : SequenceOrigin::of_run(pages_.token_of(page, key),
                                                        smaller(length_ - key, box_rows()));
@@ -94,7 +100,7 @@ class KeyReader {
     };
     int box = 0;
 #pragma unroll 1
-    for (; (box + 1) * rows < kColumns; box += 2) {
+    for (; (box + !kIsPowerOfTwo) * rows < kColumns; box += 2) {
       const TileSource sources[] = {source_of(box), source_of(box + 1)};
       if (elected()) {
         tile.load(map, sources[0], barrier, box * rows, column);
@@ -120,6 +126,9 @@ class KeyReader {
   int b_ = 0;
   int length_ = 0;
   TileSource source_{};
+  // The table is read a step ahead, for the tile that usually comes next.
+  int next_column_ = 0;
+  int32_t next_entry_ = 0;
 };
 
 }  // namespace jaxflash::cuda::sm90
