@@ -148,11 +148,18 @@ class BackwardConsumer {
     const Scalars& scalars = parameters_.scalars;
     constexpr unsigned kOptions = Config::kOptions;
     if constexpr (kGeneral) {
+      // Each branch past an absent option's code would miss the instruction cache.
+      if (!(kCertainOptions & ~kMaskOptions) && parameters_.has_only_masks) {
+        finish_products<0>(scores);
+        if constexpr (kRowGradient) pin(cotangents);
+        return differentiate_plain<kRowGradient, kValueGradient>(
+            parameters_.plan, scalars, statistics, hide, scores, cotangents);
+      }
       const auto terms = [&] {
         if constexpr (Config::kFetchesBias) {
           return early_terms;
         } else {
-          return terms_at(coord);
+          return LogitTerms::of<kSide>(attention_, scalars, coord);
         }
       }();
       finish_products<0>(scores);
@@ -173,7 +180,7 @@ class BackwardConsumer {
       restore_probabilities(scores, factor, statistics);
       cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
     } else {
-      const LogitTerms terms = terms_at(coord);
+      const LogitTerms& terms = kept_terms(coord);
       finish_products<kRowGradient>(scores);
       Scores mod_scores;
       const float factor = make_logits<Element, kSide, kOptions>(
@@ -197,22 +204,20 @@ class BackwardConsumer {
   JAXFLASH_DEVICE auto fetch_bias() {
     if constexpr (Config::kFetchesBias) {
       const TileCoord tile = coord();
-      return TermsWithBias<Element, kSide, kColumns>(terms_at(tile), attention_.score, tile);
+      return TermsWithBias<Element, kSide, kColumns>(
+          LogitTerms::of<kSide>(attention_, parameters_.scalars, tile), attention_.score, tile);
     } else {
       return Nothing{};
     }
   }
 
-  JAXFLASH_DEVICE LogitTerms terms_at(const TileCoord& coord) {
-    auto terms = LogitTerms::of<kSide, Config::kOptions>(attention_, parameters_.scalars, coord);
-    if constexpr (Config::kOptions == kScoreMod) {
-      if (first_ || coord.head != loaded_head_) {
-        loads_ = head_loads(attention_.score, coord.b, coord.head);
-        loaded_head_ = coord.head;
-      }
-      terms.loads = loads_;
+  // Not for the general kernel, which has no registers to keep them.
+  JAXFLASH_DEVICE const LogitTerms& kept_terms(const TileCoord& coord) {
+    if (first_ || coord.head != terms_head_) {
+      terms_ = LogitTerms::of<kSide, Config::kOptions>(attention_, parameters_.scalars, coord);
+      terms_head_ = coord.head;
     }
-    return terms;
+    return terms_;
   }
 
   JAXFLASH_DEVICE void add_to_gradients(PackedScores& weights, PackedScores& score_gradients,
@@ -364,8 +369,8 @@ class BackwardConsumer {
   QueryStatistics<2> row_statistics_{};
   WarpSpans spans_{};
 
-  HeadLoads loads_{};
-  int loaded_head_ = 0;
+  LogitTerms terms_{};
+  int terms_head_ = 0;
 
   unsigned item_ = 0;
   unsigned step_ = 0;

@@ -9,6 +9,8 @@
 
 namespace jaxflash::cuda::sm90 {
 
+inline constexpr unsigned kMaskOptions = kMaskArray | kMaskMod;
+
 struct BackwardParameters {
   TensorMap rows;
   TensorMap row_values;
@@ -22,6 +24,7 @@ struct BackwardParameters {
   Schedule schedule;
   const float* delta;
   DqOrder dq_order;
+  bool has_only_masks;  // of all options
 };
 
 // The tokens of `kWhich` in a step of a block that owns `kSide`.
@@ -82,12 +85,11 @@ struct Backward {
     Pipeline<kRowStages> row_pipeline;  // one use an item
     Pipeline<1> row_value_pipeline;     // likewise
     Pipeline<kStages> column_pipeline;  // one use a step; also commits `statistics` and the step
-    // Here an absent one takes no room. Host and device would lay out `no_unique_address` apart.
-    Optional<kCanFuse, typename Exchange::Tiles> score_gradients;
-    Optional<kRowGradient, RowValueTile> row_values;
     RowTile rows[kRowStages];
     ColumnTile columns[kStages];
     ColumnValueTile column_values[kStages];
+    Optional<kRowGradient, RowValueTile> row_values;
+    Optional<kCanFuse, typename Exchange::Tiles> score_gradients;
     Epilogue epilogues[kWarps];
   };
   static_assert(sizeof(Shared) <= kSharedBytes);

@@ -19,7 +19,8 @@ Status describe_operands(const BackwardCall& call, const Prepass& prepass,
                 .scalars = Scalars::of(attention),
                 .plan = prepass.plan,
                 .delta = static_cast<const float*>(prepass.delta),
-                .dq_order = prepass.dq_order};
+                .dq_order = prepass.dq_order,
+                .has_only_masks = options_of(attention, kMaskOptions) == 0};
 
   struct Arrays {
     const Tokens& tokens;
