@@ -118,6 +118,9 @@ class BiasTile {
 
   // Adds atomically. Elements outside the problem must be zero, as hidden ones are.
   JAXFLASH_DEVICE void add(const Fragment<kColumns>& fragment) const {
+#if __CUDA_ARCH__ >= 900
+    if (is_whole_ && column_stride_ % 2 == 0) return add_in_pairs_of_rows(fragment);
+#endif
     if (is_whole_) {
       return each_in_whole(
           [&](float* sum, int half, int slot) { atomicAdd(sum, fragment(half, slot)); });
@@ -150,6 +153,21 @@ class BiasTile {
       visit(column + 8, 1, slot);
     }
   }
+
+#if __CUDA_ARCH__ >= 900
+  // Lanes with neighbouring rows trade halves, which halves the requests that L2 gets.
+  JAXFLASH_DEVICE void add_in_pairs_of_rows(const Fragment<kColumns>& fragment) const {
+    const bool is_odd = row_in_warp(0) % 2;
+    float* const first = rows_[0] + (is_odd ? 7 : 0) + int64_t{column_} * column_stride_;
+#pragma unroll
+    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+      const float upper = fragment(0, slot), lower = fragment(1, slot);
+      const float other = __shfl_xor_sync(kAllLanes, is_odd ? upper : lower, 4);
+      atomicAdd(reinterpret_cast<float2*>(first + int64_t{column_stride_} * slot_column(slot)),
+                is_odd ? float2{other, lower} : float2{upper, other});
+    }
+  }
+#endif
 
   template <int kFirstSlot = 0, class Visit>
   JAXFLASH_DEVICE static void each_pair(Visit visit) {
