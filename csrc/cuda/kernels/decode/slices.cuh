@@ -62,8 +62,12 @@ struct MaskSlices {
             __ballot_sync(kAllLanes, coverage == kSomeHidden)};
   }
 
-  JAXFLASH_DEVICE bool shows(int key) const { return full >> ((key - first_key) >> shift) & 1; }
-  JAXFLASH_DEVICE bool hides(int key) const { return empty >> ((key - first_key) >> shift) & 1; }
+  // Past the worker's keys, these may give anything.
+  JAXFLASH_DEVICE bool shows(int key) const { return full >> slice_of(key) & 1; }
+  JAXFLASH_DEVICE bool hides(int key) const { return empty >> slice_of(key) & 1; }
+  JAXFLASH_DEVICE int slice_of(int key) const {
+    return (key - first_key) >> shift & (kWarpSize - 1);
+  }
 };
 
 }  // namespace jaxflash::cuda::decode

@@ -211,22 +211,23 @@ struct SplitKv {
                                      Shared& shared) {
     auto& stages = shared.stages[warp_index()];
     const Attention& attention = call.attention;
+    if (kHasMaskMod) tile.list_rows<true>();
+    const decode::MaskSlices slices = tile.slice(keys);
     const auto entry_at = [&](int first) {
-      return lane_index() < kKeys ? tile.entry_of(first + lane_index(), keys) : -1;
+      return lane_index() < kKeys ? tile.entry_of(first, keys, slices) : -1;
     };
     const Stored* const first_key = tile.first_token<Stored>(attention.key);
     const Stored* const first_value = tile.first_token<Stored>(attention.value);
     // Gives a bit for each key that is present.
     const auto load = [&](int first, int entry, int stage) {
       const int token = tile.token_of(first + lane_index(), entry);
-      const bool has_keys = kHasMaskMod ? __any_sync(kAllLanes, token >= 0) : first < keys.end;
+      const unsigned present = __ballot_sync(kAllLanes, token >= 0);
+      const bool has_keys = kHasMaskMod ? present != 0 : first < keys.end;
       if (has_keys) start_loading(attention, first_key, first_value, token, stages[stage]);
       commit_copies();
-      return __ballot_sync(kAllLanes, token >= 0);
+      return present;
     };
 
-    if (kHasMaskMod) tile.list_rows<true>();
-    tile.slice(keys);
     int entries[kStages];
     unsigned present[kStages];  // of the steps that are on their way, oldest first
 #pragma unroll
@@ -275,7 +276,8 @@ struct SplitKv {
           visit(x, decode::Pair{row(half), own_key + column, (own_present >> column & 1) != 0});
         });
       };
-      if (present[0] != kAllKeys || !tile.is_plain({first, first + kKeys})) {
+      if (__builtin_expect(present[0] != kAllKeys || !tile.is_plain({first, first + kKeys}, slices),
+                           false)) {
         tile.make_logits<FastMath>(each_score);
       }
       Weights weights[1];

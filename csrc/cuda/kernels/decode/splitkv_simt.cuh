@@ -71,7 +71,7 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
     for (int r = 0; r < kSplitRows; ++r) visit(r);
   };
   tile.list_rows();
-  tile.slice(keys);
+  const decode::MaskSlices slices = tile.slice(keys);
   Real queries[kSplitRows][kLaneColumns];
   Real sums[kSplitRows][kLaneColumns];
   Real maxima[kSplitRows];
@@ -90,7 +90,7 @@ JAXFLASH_DEVICE void attend(const ForwardCall& call, const decode::Tile<Real>& t
 
   for (int first = keys.begin; first < keys.end; first += kWarpSize) {
     const int key = first + lane_index();
-    const int token = tile.token_of(key, tile.entry_of(key, keys));
+    const int token = tile.token_of(key, tile.entry_of(first, keys, slices));
     if (kHasMaskMod && __all_sync(kAllLanes, token < 0)) continue;
     Real scores[kSplitRows] = {};
     each_token<kLaneColumns>(tile, attention.key, attention.key_dtype, token,

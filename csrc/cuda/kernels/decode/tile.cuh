@@ -17,7 +17,6 @@ struct TileState {
   int count;
   int slot;        // for the worker's part of a cut item, or else -1
   Interval plain;  // the keys that every row sees, or none if an option changes scores
-  MaskSlices slices;
   Row rows[kMostTileRows];
 
   // The whole warp calls both. The second can wait until the first keys are on their way.
@@ -68,15 +67,15 @@ class Tile {
     state_.list_rows<kFindsPlain>(parameters_);
   }
 
-  // With a mask function, this comes before `entry_of` and `is_plain`. The whole warp calls it.
-  JAXFLASH_DEVICE void slice(Interval keys) const {
+  // The whole warp calls this.
+  JAXFLASH_DEVICE MaskSlices slice(Interval keys) const {
     if constexpr (kHasMaskMod) {
       const int first = state_.first;
-      const MaskSlices slices = MaskSlices::of(
+      return MaskSlices::of(
           RowBounds(parameters_, state_.item.b, state_.worker.key_head, {first, first + rows()}),
           keys);
-      if (lane_index() == 0) state_.slices = slices;
-      __syncwarp();
+    } else {
+      return {};
     }
   }
 
@@ -96,12 +95,16 @@ class Tile {
                                           row.head);
   }
 
-  // A key's entry in the table, or 0 with no table. It is -1 for a key outside `keys`, or one that
-  // the mask function hides from every row, which must then be listed.
-  JAXFLASH_DEVICE int entry_of(int key, Interval keys) const {
+  // The table's entry for this lane's key in the step from `first`, or 0 with no table. It is -1
+  // for a key outside `keys`, or one that the mask function hides from every row, which must then
+  // be listed.
+  JAXFLASH_DEVICE int entry_of(int first, Interval keys, const MaskSlices& slices) const {
     const Pages& pages = parameters_.plan.pages;
+    const int key = first + lane_index();
     if constexpr (kHasMaskMod) {
-      if (keys.contains(key) && !is_shown(key)) return -1;
+      if (__builtin_expect(!slices.shows(first), false) &&
+          (!keys.contains(key) || slices.hides(first) || !is_shown(key)))
+        return -1;
     }
     return !keys.contains(key) ? -1 : pages.tables ? pages.entry_of(state_.item.b, key) : 0;
   }
@@ -127,8 +130,8 @@ class Tile {
 
   // Whether `make_logits` would change nothing, if all these keys are present. Needs
   // `list_rows<true>`.
-  JAXFLASH_DEVICE bool is_plain(Interval keys) const {
-    return state_.plain.covers(keys) && (!kHasMaskMod || state_.slices.shows(keys.begin));
+  JAXFLASH_DEVICE bool is_plain(Interval keys, const MaskSlices& slices) const {
+    return state_.plain.covers(keys) && (!kHasMaskMod || slices.shows(keys.begin));
   }
 
   // Turns scaled dot products into logits. `each(visit)` calls `visit(score, pair)`.
@@ -198,13 +201,14 @@ class Tile {
   }
 
   JAXFLASH_DEVICE bool is_shown(int key) const {
-    if (state_.slices.shows(key)) return true;
-    if (state_.slices.hides(key)) return false;
     const int64_t first = position();
+    // A function that reads no head needs one row of each query.
+    const int stride = parameters_.plan.mod_blocks.heads > 1 ? 1 : parameters_.group;
     bool is_shown = false;
 #pragma unroll 1
-    for (int index = 0; index < rows() && !is_shown; ++index) {
-      is_shown = mask_mod(attention_.mask, row(index).indices(state_.item.b, first, key));
+    for (int index = 0; index < rows() - 1 + stride && !is_shown; index += stride) {
+      is_shown = mask_mod(attention_.mask,
+                          row(smaller(index, rows() - 1)).indices(state_.item.b, first, key));
     }
     return is_shown;
   }
