@@ -47,6 +47,16 @@ int even_teams(int most, int batch) {
   return even >= most - most / 16 ? even : most;
 }
 
+// A second block on a multiprocessor leaves the combine kernel no room to start early, which costs
+// a short call more than it gains. Each of the `workers` has up to so many `keys`.
+int warps_for(const SplitKvKernel& kernel, int64_t workers, int keys, const Device& device) {
+  constexpr int kFewKeys = 256;  // for each warp
+  const int one_block = device.multiprocessors * kernel.workers;
+  const int all = one_block * kernel.blocks;
+  const bool is_short = kernel.most_splits > 1 && 1.0 * workers * keys <= 1.0 * kFewKeys * all;
+  return is_short ? one_block : all;
+}
+
 Status count_units(const Parameters& parameters, const Sequences& sequences, const Queue& queue) {
   return launch(queue.followed(), launchable<count_kernel>, 1, kScanThreads, sizeof(Totals),
                 CountParameters{parameters, sequences});
@@ -121,7 +131,6 @@ Status run(const SplitKvKernel& kernel, const ForwardCall& call, const Plan& pla
   if (rows > kMaxAxis || most_items > kMaxAxis / (Units::kOverhead + 1))
     return unsupported(all_rows, " rows are too many; split the batch");
   // Splits would leave a large batch few teams, and so a long run of short sequences to each.
-  const int warps = device.multiprocessors * kernel.workers;
   const int64_t workers = int64_t{shape.batch} * parameters.team_size();
   while (parameters.splits() < kernel.most_splits &&
          2 * parameters.splits() * workers <= device.multiprocessors * kernel.most_splits) {
@@ -134,6 +143,7 @@ Status run(const SplitKvKernel& kernel, const ForwardCall& call, const Plan& pla
   if (!is_small) parameters.unit_ends = allocator.take<int>(shape.batch);
   JAXFLASH_TRY(allocator.check_size());
 
+  const int warps = warps_for(kernel, workers, shape.keys, device);
   const size_t wanted =
       rows ? even_teams(warps / parameters.splits() / parameters.team_size(), shape.batch) : 1;
   const size_t partial_bytes = parameters.slot_size() * size_of(real_type(call.attention.dtype));

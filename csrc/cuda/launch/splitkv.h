@@ -12,7 +12,8 @@ namespace jaxflash::cuda::decode {
 struct SplitKvKernel {
   std::function<Status(const Parameters&, const Queue&)> launch;
   int tile_rows;
-  int workers;  // that a multiprocessor holds at once
+  int workers;     // of a block
+  int blocks = 1;  // that a multiprocessor holds at once
   // So many consecutive workers must have the same keys, which they load together.
   int joint_tiles = 1;
   int least_unit_shift = 5;
@@ -28,7 +29,7 @@ inline SplitKvKernel splitkv_of(Launchable<Parameters> function, int tile_rows, 
                   ceil_div(parameters.workers() * parameters.splits(), workers),
                   32 * workers * sharers, shared_bytes, parameters);
   };
-  return {start, tile_rows, workers * smaller(kMostBlocks, device.shared_bytes / shared_bytes)};
+  return {start, tile_rows, workers, smaller(kMostBlocks, device.shared_bytes / shared_bytes)};
 }
 
 }  // namespace jaxflash::cuda::decode
