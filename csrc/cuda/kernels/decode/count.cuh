@@ -39,7 +39,7 @@ static __global__ void __launch_bounds__(kScanThreads)
   if (sequences.starts) find_starts(shape, sequences, totals);
 
   count<kScanThreads / kWarpSize>(split, split.unit_ends, totals.units, [&](int b) {
-    if (!sequences.offsets) return;
+    if (!sequences.offsets) return Units::of(split, b);
     if (sequences.key_starts) {
       const int32_t start = sequences.key_starts[b] =
           clamped(sequences.given_key_starts[b], 0, shape.keys);
@@ -52,6 +52,7 @@ static __global__ void __launch_bounds__(kScanThreads)
             : Sequence::dense(shape.queries, context);
     sequences.offsets[b] = sequence.offset;
     if (sequences.lengths) sequences.lengths[b] = sequence.queries;
+    return Units::of(split, b);
   });
 }
 

@@ -38,17 +38,16 @@ struct Units {
   }
 };
 
-// The whole block writes `unit_ends`. It calls `prepare(b)` before it looks at a sequence.
-template <int kWarps, class Prepare>
+// The whole block writes `unit_ends`. `units_of(b)` gives a sequence's `Units`.
+template <int kWarps>
 JAXFLASH_DEVICE void count(const Parameters& parameters, int* unit_ends, int* warp_totals,
-                           Prepare prepare) {
+                           auto units_of) {
   const int batch = parameters.call.attention.shape.batch;
   Scan ends(0, [](int a, int b) { return a + b; });
 #pragma unroll 1
   for (int first = 0; first < batch; first += kWarps * kWarpSize) {
     const int b = first + threadIdx.x;
-    if (b < batch) prepare(b);
-    const Units units = b < batch ? Units::of(parameters, b) : Units{};
+    const Units units = b < batch ? units_of(b) : Units{};
     const int end = ends.template next<kWarps>(units.passes * units.per_item, warp_totals);
     if (b < batch) unit_ends[b] = end;
   }
@@ -103,7 +102,13 @@ class PrefixSums {
  public:
   // The whole block calls this first.
   JAXFLASH_DEVICE void open(const Parameters& parameters) {
-    if (!parameters.unit_ends) count<kWarps>(parameters, unit_ends_, warp_totals_, [](int) {});
+    if (!parameters.unit_ends) {
+      count<kWarps>(parameters, unit_ends_, warp_totals_, [&](int b) {
+        const Units units = Units::of(parameters, b);
+        if (b < kKept) units_[b] = units;
+        return units;
+      });
+    }
     __syncthreads();  // Every sequence's end is there.
   }
 
@@ -128,7 +133,8 @@ class PrefixSums {
                                    unsigned stop) const {
     const int b = sequence_of(parameters, unit);
     const unsigned before = end_of(parameters, b - 1);
-    const Units units = Units::of(parameters, b);
+    const bool is_kept = !parameters.unit_ends && b < kKept;
+    const Units units = __builtin_expect(is_kept, true) ? units_[b] : Units::of(parameters, b);
     const unsigned pass = units.passes > 1 ? (unit - before) / units.per_item : 0;
     const unsigned start = before + pass * units.per_item;
     const unsigned end = start + units.per_item;
@@ -144,6 +150,8 @@ class PrefixSums {
   }
 
  private:
+  static constexpr int kKept = 32;  // sequences, whose units need not be worked out twice
+
   JAXFLASH_DEVICE unsigned end_of(const Parameters& parameters, int b) const {
     return b < 0 ? 0 : parameters.unit_ends ? parameters.unit_ends[b] : unit_ends_[b];
   }
@@ -161,6 +169,7 @@ class PrefixSums {
     return low;
   }
 
+  Units units_[kKept];
   int unit_ends_[kSmallBatch];
   int warp_totals_[kWarps];
 };
