@@ -29,7 +29,7 @@ struct SplitKv {
 
     Signals<kTiles> signals;
     Steps steps;
-    decode::PrefixSums<Roles::kThreads / kWarpSize> prefix_sums;
+    decode::PrefixSums<Roles::kThreads / kWarpSize, 1> prefix_sums;  // with no room for more
     decode::TileState states[kGroupWarps];
     Tiles<kHeadSize, kTiles> tiles;
   };

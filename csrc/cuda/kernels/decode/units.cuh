@@ -96,8 +96,9 @@ struct Runs {
   }
 };
 
-// A block's copy of the prefix sums of the sequences' units, in shared memory.
-template <int kWarps>
+// A block's copy of the prefix sums of the sequences' units, in shared memory. The first `kKept`
+// sequences' own are not worked out twice.
+template <int kWarps, int kKept = 32>
 class PrefixSums {
  public:
   // The whole block calls this first.
@@ -150,8 +151,6 @@ class PrefixSums {
   }
 
  private:
-  static constexpr int kKept = 32;  // sequences, whose units need not be worked out twice
-
   JAXFLASH_DEVICE unsigned end_of(const Parameters& parameters, int b) const {
     return b < 0 ? 0 : parameters.unit_ends ? parameters.unit_ends[b] : unit_ends_[b];
   }
