@@ -62,20 +62,16 @@ constexpr Tiling invariant_tiling(HeadDims dims, unsigned options) {
   return tiling;
 }
 
-// A forward kernel's. At head size 128, reading a bias early gains 5%, and costs calls without one
-// as much.
-enum class Variant { kUsual, kInvariant, kForBias };
-
 // `kOptions` are none, one alone or any, as in ScoreRule.
 template <class ElementType, HeadDims kHeadDimsValue, unsigned kOptionsValue, Pass kPassValue,
-          Variant kVariant = Variant::kUsual>
+          bool kInvariantValue = false>
 struct Config {
   using Element = ElementType;
   static constexpr HeadDims kHeadDims = kHeadDimsValue;
   static constexpr unsigned kOptions = kOptionsValue;
   static constexpr bool kGeneral = kOptions == kAnyOptions;
   static constexpr Pass kPass = kPassValue;
-  static constexpr bool kInvariant = kVariant == Variant::kInvariant;
+  static constexpr bool kInvariant = kInvariantValue;  // of a forward kernel
   static constexpr Tiling kTiling =
       kInvariant ? invariant_tiling(kHeadDims, kOptions) : tiling_of(kPass, kHeadDims, kOptions);
 
@@ -88,8 +84,7 @@ struct Config {
                                 : kHeadDims.head == 256         ? 8
                                                                 : 16;
   // Whether there are registers to read a bias while the dot products run.
-  static constexpr bool kFetchesBias =
-      kGeneral && (kHeadDims.head <= 96 || kVariant == Variant::kForBias);
+  static constexpr bool kFetchesBias = kGeneral && kHeadDims.head <= 96;
   // Forward: beside keys of 192, only a narrow panel of ones fits after the values.
   static constexpr int kValuePanel =
       kHeadDims.head == 192 && kHeadDims.value == 128 ? 32 : panel_width(kHeadDims.value);

@@ -49,9 +49,10 @@ class BiasTile {
 #pragma unroll
       for (int i = 0; i < kColumns / 32 * 2; ++i) {
         uint32_t* const four = found.words + 4 * i;
-        asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "l"(rows_[i % 2] + column_ + 3 * lane_column() + i / 2 * 32));
+        const auto* const row =
+            reinterpret_cast<const uint4*>(rows_[i % 2] + column_ + 3 * lane_column());
+        const uint4 piece = __ldg(row + i / 2 * 4);
+        four[0] = piece.x, four[1] = piece.y, four[2] = piece.z, four[3] = piece.w;
       }
     } else {
       each_in_whole([&](const Element* element, int half, int slot) {

@@ -11,12 +11,10 @@ template <unsigned kValue>
 inline constexpr std::integral_constant<unsigned, kValue> kConstant;
 
 // Calls `run(config)`.
-template <class Element, HeadDims kHeadDims, Pass kPass, Variant kVariant = Variant::kUsual,
-          class Run>
+template <class Element, HeadDims kHeadDims, Pass kPass, bool kInvariant = false, class Run>
 Status with_config(unsigned options, Run run) {
-  constexpr bool kInvariant = kVariant == Variant::kInvariant;
   const auto with = [&]<unsigned kOptions>(std::integral_constant<unsigned, kOptions>) {
-    return run(Config<Element, kHeadDims, kOptions, kPass, kVariant>{});
+    return run(Config<Element, kHeadDims, kOptions, kPass, kInvariant>{});
   };
   if constexpr (has_kernel(kPass, kHeadDims, true)) {
     if (options == 0) return with(kConstant<0>);
@@ -66,11 +64,7 @@ Status Family<Element, kHeadSize, kValueSize>::run(const ForwardCall& call, cons
     return launch_forward<decltype(config)>(call, prepass, queue);
   };
   if (call.attention.is_invariant)
-    return with_config<Element, kHeadDims, Pass::kForward, Variant::kInvariant>(options, run);
-  if constexpr (kHeadSize == 128) {
-    if (has_option(call.attention, kBias))
-      return run(Config<Element, kHeadDims, kAnyOptions, Pass::kForward, Variant::kForBias>{});
-  }
+    return with_config<Element, kHeadDims, Pass::kForward, true>(options, run);
   return with_config<Element, kHeadDims, Pass::kForward>(options, run);
 }
 
