@@ -258,6 +258,17 @@ def test_few_queries_whose_heads_see_different_runs(backend, size):
 
 
 @pytest.mark.backends("sm80")
+@pytest.mark.parametrize("group", [6, 20])
+def test_few_queries_whose_tiles_begin_and_end_within_a_query(backend, group):
+    def sees(b, h, q_idx, kv_idx):
+        return kv_idx % 8 == q_idx
+
+    inputs = tokens(BF16, batch=1, queries=7, keys=600, heads=group, key_heads=1)
+    actual = run(backend, *inputs, wrt=(), mask_mod=sees)
+    assert_all_close(actual, expect(*inputs, mask=sees(*np.ogrid[:1, :1, :7, :600])))
+
+
+@pytest.mark.backends("sm80")
 def test_few_queries_on_many_keys(backend):
     table, keeps = captured(2, 4, 2100)
     keeps[0, 900:1800] = keeps[1] = False

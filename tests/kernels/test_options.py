@@ -120,6 +120,12 @@ def test_tiles_counted_from_the_last_key_stay_in_their_sequence(backend, size, s
     check(backend, query, key, value, deterministic_backward=True, **options)
 
 
+@pytest.mark.parametrize("keys", [129, 130])
+def test_a_bias_gradient_whose_rows_are_odd_or_even(backend, keys):
+    inputs = tokens(BF16, queries=128, keys=keys, heads=2)
+    check(backend, *inputs, wrt=(*TOKENS, "bias"), bias=normal(6, (1, 2, 128, keys), BF16))
+
+
 def test_float32_bias_on_bfloat16_tokens(backend):
     inputs = tokens(BF16, batch=8, queries=128, heads=4, size=32)
     check(backend, *inputs, wrt=(*TOKENS, "bias"), bias=normal(6, (1, 4, 128, 128), F32))

@@ -21,7 +21,13 @@ def test_option(backend, name):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("dtype", "size", "options"),
-    [(BF16, 64, {}), (F16, 24, {"softcap": 2.0}), (F16, 72, {}), (BF16, 96, {"softcap": 2.0})],
+    [
+        (BF16, 64, {}),
+        (F16, 24, {"softcap": 2.0}),
+        (F16, 72, {}),
+        (BF16, 88, {}),
+        (BF16, 96, {"softcap": 2.0}),
+    ],
     ids=str,
 )
 def test_variant(backend, dtype, size, options):
