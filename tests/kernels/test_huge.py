@@ -1,4 +1,4 @@
-"""Arrays and workspaces whose offsets pass 2^31, on the GPU."""
+"""Arrays and workspaces whose offsets pass 2^31, and positions that pass 2^24, on the GPU."""
 
 import functools
 import multiprocessing
@@ -80,3 +80,30 @@ def test_large_offsets(device, monkeypatch):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         failures = [failure for found in pool.map(find_failures, backends) for failure in found]
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.heavy
+@pytest.mark.backends("sm90", "sm80")
+@pytest.mark.parametrize("is_of_keys", [True, False])
+def test_alibi_where_float32_cannot_count_the_tokens(backend, is_of_keys):
+    """Far keys come after the near ones, or far queries before them. Neither has any weight."""
+    far = 2**25 + 3
+    near = tokens(BF16, batch=1, queries=200, keys=400, heads=1, size=8)
+    cotangent = cotangents(near[0], near[2])[0]
+    options = dict(alibi_slopes=np.array([0.5], F32))
+    before, after = (0, far) if is_of_keys else (far, 0)
+
+    @jax.jit
+    def step(query, key, value, cotangent):
+        def attend(query, key, value):
+            query = jnp.pad(query, ((0, 0), (before, 0), (0, 0), (0, 0)))
+            key, value = (jnp.pad(x, ((0, 0), (0, after), (0, 0), (0, 0))) for x in (key, value))
+            return jaxflash.dot_product_attention(
+                query, key, value, query_offset=-before, implementation=backend, **options
+            )[:, before:]
+
+        output, pullback = jax.vjp(attend, query, key, value)
+        return dict(zip(TOKENS, pullback(cotangent), strict=True), output=output)
+
+    expected = expect(*near, cotangent=cotangent, query_offset=0, **options)
+    assert_all_close(step(*near, cotangent), expected)

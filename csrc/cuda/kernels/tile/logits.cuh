@@ -35,13 +35,12 @@ struct Scalars : ScoreConstants<float> {
 struct LogitTerms {
   float scale;
   HeadTerms<float> head;
-  int column;
-  float distances[2];  // of each half's first slot, in a tile that starts at `column`
+  int64_t distances[2];  // of each half's first slot, in a tile that starts at column 0
   int64_t bias_plane;
   HeadLoads loads;
 
   JAXFLASH_DEVICE float distance_at(int tile_column, int half) const {
-    return distances[half] + static_cast<float>(tile_column - column);
+    return static_cast<float>(distances[half] + tile_column);
   }
 
   template <Side kSide, unsigned kOptions = kAnyOptions>
@@ -54,13 +53,11 @@ struct LogitTerms {
     terms.head = rule.head_terms(coord.b, coord.head);
     if constexpr (kHasScoreMod) terms.loads = head_loads(attention.score, coord.b, coord.head);
     if (!rule.needs_distances()) return terms;
-    terms.column = coord.column;
     const int last_row = attention.mask.tokens<kSide>().count - 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = smaller(coord.row + row_in_warp(half), last_row);
-      terms.distances[half] = static_cast<float>(coord.column + lane_column() -
-                                                 attention.mask.diagonal<kSide>(coord.b, row));
+      terms.distances[half] = lane_column() - attention.mask.diagonal<kSide>(coord.b, row);
     }
     return terms;
   }
