@@ -42,6 +42,8 @@ def plot(records: Sequence[Record], path: Path) -> None:
             panel.spines[["top", "right"]].set_visible(False)
     device, spread = records[0]["device"], records[0]["case"]["spread"]
     figure.suptitle(f"bfloat16 attention on {device}, logit spread {spread}, by sequence length")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(
+        legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
