@@ -28,6 +28,7 @@ SplitKvKernel largest(const Device& device) {
   SplitKvKernel kernel = splitkv_of(launchable<sm80::splitkv_kernel<SplitKv>>.or_from(source),
                                     kWarpRows, kWarps, 1, kBytes, device);
   kernel.most_splits = smaller(kWarps, kMostSplits);
+  kernel.few_keys = 256;
   return kernel;
 }
 
@@ -50,11 +51,9 @@ int even_teams(int most, int batch) {
 // A second block on a multiprocessor leaves the combine kernel no room to start early, which costs
 // a short call more than it gains. Each of the `workers` has up to so many `keys`.
 int warps_for(const SplitKvKernel& kernel, int64_t workers, int keys, const Device& device) {
-  constexpr int kFewKeys = 256;  // for each warp
   const int one_block = device.multiprocessors * kernel.workers;
   const int all = one_block * kernel.blocks;
-  const bool is_short = kernel.most_splits > 1 && 1.0 * workers * keys <= 1.0 * kFewKeys * all;
-  return is_short ? one_block : all;
+  return 1.0 * workers * keys <= 1.0 * kernel.few_keys * all ? one_block : all;
 }
 
 Status count_units(const Parameters& parameters, const Sequences& sequences, const Queue& queue) {

@@ -18,6 +18,7 @@ struct SplitKvKernel {
   int joint_tiles = 1;
   int least_unit_shift = 5;
   int most_splits = 1;  // warps that may share a worker's keys, each of which counts in `workers`
+  int few_keys = 0;     // Up to so many for each warp, a multiprocessor gets only one block.
 };
 
 // For blocks of `workers` workers, with `sharers` warps to each.

@@ -28,6 +28,22 @@ JAXFLASH_DEVICE void find_starts(const Shape& shape, const Sequences& sequences,
   __syncthreads();  // Each sequence ends at the next thread's start.
 }
 
+JAXFLASH_DEVICE void find_sequence(const Attention& attention, const Sequences& sequences, int b) {
+  const Shape& shape = attention.shape;
+  if (sequences.key_starts) {
+    const int32_t start = sequences.key_starts[b] =
+        clamped(sequences.given_key_starts[b], 0, shape.keys);
+    sequences.contexts[b] = clamped(sequences.given_contexts[b], 0, shape.keys - start);
+  }
+  const int32_t context = attention.mask.keys.lengths[b];
+  const Sequence sequence =
+      sequences.starts
+          ? Sequence::ragged(sequences.starts[b], sequences.starts[b + 1], shape.queries, context)
+          : Sequence::dense(shape.queries, context);
+  sequences.offsets[b] = sequence.offset;
+  if (sequences.lengths) sequences.lengths[b] = sequence.queries;
+}
+
 static __global__ void __launch_bounds__(kScanThreads)
     count_kernel(const __grid_constant__ CountParameters parameters, const Dependency dependency) {
   if (!await_previous_kernel(dependency)) return;
@@ -39,19 +55,7 @@ static __global__ void __launch_bounds__(kScanThreads)
   if (sequences.starts) find_starts(shape, sequences, totals);
 
   count<kScanThreads / kWarpSize>(split, split.unit_ends, totals.units, [&](int b) {
-    if (!sequences.offsets) return Units::of(split, b);
-    if (sequences.key_starts) {
-      const int32_t start = sequences.key_starts[b] =
-          clamped(sequences.given_key_starts[b], 0, shape.keys);
-      sequences.contexts[b] = clamped(sequences.given_contexts[b], 0, shape.keys - start);
-    }
-    const int32_t context = attention.mask.keys.lengths[b];
-    const Sequence sequence =
-        sequences.starts
-            ? Sequence::ragged(sequences.starts[b], sequences.starts[b + 1], shape.queries, context)
-            : Sequence::dense(shape.queries, context);
-    sequences.offsets[b] = sequence.offset;
-    if (sequences.lengths) sequences.lengths[b] = sequence.queries;
+    if (sequences.offsets) find_sequence(attention, sequences, b);
     return Units::of(split, b);
   });
 }

@@ -222,11 +222,7 @@ class ShortForward {
     TileCoord& coord = rows.coord;
     Fragment<kWidth> scores;
     barriers_.stages.consumer_wait(index);
-    if (kHeadSize == 96 && attention_.shape.head_size <= 80) {
-      start_dot_products<Element, 80>(scores, buffers_.queries, 0, stage.keys);
-    } else {
-      start_dot_products<Element>(scores, buffers_.queries, 0, stage.keys);
-    }
+    start_dot_products<Element>(scores, buffers_.queries, 0, stage.keys);
     coord.column = first_key_ + index * kColumns;
     const bool is_partial = doubts_ || !spans_.all_cover({coord.column, coord.column + kWidth});
     finish_products<0>(scores);

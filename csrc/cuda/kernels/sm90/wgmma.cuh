@@ -31,9 +31,9 @@ JAXFLASH_DEVICE void finish_products(Fragments&... fragments) {
 }
 
 // Starts `result = left[first_row : first_row + 64] @ right[:kColumns]^T`, added to what
-// `begin(result)` issues. It leaves out any terms after the first `kMostTerms`.
-template <class Element, int kMostTerms = INT32_MAX, int kRows, int kColumns, int kRightRows,
-          int kWidth, int kPanelWidth, class Begin = std::nullptr_t>
+// `begin(result)` issues.
+template <class Element, int kRows, int kColumns, int kRightRows, int kWidth, int kPanelWidth,
+          class Begin = std::nullptr_t>
 JAXFLASH_DEVICE void start_dot_products(Fragment<kColumns>& result,
                                         const SharedTile<kRows, kWidth, kPanelWidth>& left,
                                         int first_row, const SharedTile<kRightRows, kWidth>& right,
@@ -42,7 +42,7 @@ JAXFLASH_DEVICE void start_dot_products(Fragment<kColumns>& result,
   wgmma_fence();
   if constexpr (kBegins) begin(result);
 #pragma unroll
-  for (int i = 0; i < smaller(kWidth, kMostTerms); i += kProductDepth) {
+  for (int i = 0; i < kWidth; i += kProductDepth) {
     Wgmma<Element, kColumns>::from_shared(result.registers, kBegins || i > 0,
                                           left.along_width(first_row, i), right.along_width(0, i));
   }
