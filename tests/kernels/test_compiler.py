@@ -216,6 +216,21 @@ def test_the_oldest_nvrtc_compiles_the_kernels_for_serving(backend, size, reques
     )
 
 
+@pytest.mark.emulate
+@pytest.mark.backends("sm90")
+def test_the_oldest_nvrtc_compiles_the_kernels_that_stage_a_bias(backend, requests, tmp_path):
+    own = compiler_of(12)
+
+    def attend(query, key, value, bias):  # with a function that no other test has had compiled
+        return jaxflash.dot_product_attention(
+            query, key, value, bias, mask_mod=lambda b, h, i, j: j != 1014, implementation=backend
+        )
+
+    arrays = (*tokens(BF16, queries=152, size=128), np.zeros((152, 152), BF16))
+    asked = requests(mods.with_gradients(attend), *arrays)
+    assert len(check_machine_code(own, asked, tmp_path)) == 2
+
+
 def compiler_of(major):
     if major == 12 and not OLDEST.exists():
         pytest.skip("needs the NVRTC that .ci/run fetches")

@@ -20,6 +20,7 @@ from tests.support.cases import (
     KERNELS,
     TOKENS,
     assert_all_close,
+    coin,
     cotangents,
     expect,
     gradients_of,
@@ -108,11 +109,11 @@ def document_ids(layout):
 
 
 def check_documents(
-    backend, dtype, layout, *, is_padding=False, is_brief=False, sizes=None, **options
+    backend, dtype, layout, *, is_padding=False, is_brief=False, sizes=None, length=300, **options
 ):
     """Spoils one document, which `is_padding` gives a negative id."""
-    ids, (size, value_size) = document_ids(layout), sizes or (32, 32)
-    inputs = tokens(dtype, queries=300, key_heads=1, size=size, value_size=value_size)
+    ids, (size, value_size) = document_ids(layout)[:, :length], sizes or (32, 32)
+    inputs = tokens(dtype, queries=length, key_heads=1, size=size, value_size=value_size)
     spoiled = ids == SPOILED
     options["segment_ids"] = np.where(spoiled, -1, ids) if is_padding else ids
     arrays = dict(zip(TOKENS, inputs, strict=True), cotangent=cotangents(inputs[0], inputs[2])[0])
@@ -159,6 +160,18 @@ def test_gradients_of_the_options(backend, dtype, is_padding):
     if is_padding:
         options.update(dropout(), sinks=normal(7, 2), alibi_slopes=np.array([0.1, 0.01], F32))
     check_documents(backend, dtype, "short", is_padding=is_padding, softcap=3.0, **options)
+
+
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("name", ["bias", "mask", "dropout"])
+def test_documents_under_an_option_with_its_own_kernels(backend, size, name):
+    options = {
+        "bias": dict(bias=normal(6, (2, 1, 296, 296), BF16)),
+        "mask": dict(mask=coin(6, (296, 296))),
+        "dropout": dropout(),
+    }[name]
+    check_documents(backend, BF16, "short", sizes=(size, size), length=296, **options)
 
 
 @pytest.mark.heavy

@@ -21,6 +21,7 @@ from tests.support.cases import (
     cotangents,
     gradients_of,
     int32,
+    normal,
     on,
     run,
     tokens,
@@ -77,9 +78,10 @@ def test_variant(backend, sizes, is_split, dtype, is_general):
 @pytest.mark.sanitize
 @variants(["sm90"], CLASSES[:3], [False])
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize("name", ["softcap", "alibi"])
+@pytest.mark.parametrize("name", ["softcap", "alibi", "mask_blocks", "dropout"])
 def test_variant_for_one_option(backend, sizes, is_split, dtype, name):
-    query, key, value = tokens(dtype, batch=1, queries=203, keys=600, key_heads=1, **sizes)
+    batch = 2 if name == "mask_blocks" else 1
+    query, key, value = tokens(dtype, batch, queries=203, keys=600, key_heads=1, **sizes)
     options = dict(is_causal=True, query_offset=397) | options_for(name, query, key)
     check(backend, query, key, value, **options)
 
@@ -176,19 +178,23 @@ def uneven(name):
         query_seq_lengths=int32(300, 0, 129, 300, 40),
         key_value_seq_lengths=int32(400, 400, 60, 0, 333),
     )
+    blocks = coin(6, (5, 1, 3, 4)).repeat(100, 2).repeat(100, 3)
     return {
         "full": {},
         "causal": dict(is_causal=True, query_offset=int32(100, 0, -150, 100, 7)),
         "lengths": lengths,
-        "general": dict(
-            lengths, mask=coin(6, (5, 1, 3, 4)).repeat(100, 2).repeat(100, 3), softcap=2
-        ),
+        "mask": dict(lengths, mask=blocks),
+        "bias": dict(lengths, bias=normal(6, (5, 1, 300, 400), BF16)),
+        "bias_and_cap": dict(lengths, bias=normal(6, (5, 2, 1, 400), BF16), softcap=2),
+        "general": dict(lengths, mask=blocks, softcap=2),
     }[name]
 
 
 @pytest.mark.heavy
 @each_persistent_variant
-@pytest.mark.parametrize("name", ["full", "causal", "lengths", "general"])
+@pytest.mark.parametrize(
+    "name", ["full", "causal", "lengths", "mask", "bias", "bias_and_cap", "general"]
+)
 def test_each_block_takes_several_items(backend, sizes, is_split, name):
     inputs = tokens(BF16, batch=5, queries=300, keys=400, **sizes)
     check_copies(backend, 85, inputs, deterministic_backward=is_split, **uneven(name))

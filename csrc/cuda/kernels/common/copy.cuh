@@ -1,4 +1,4 @@
-// Filling shared memory from a block's own threads.
+// How a block's own threads fill and read shared memory.
 #pragma once
 
 #include "cuda/kernels/common/warp.cuh"
@@ -60,6 +60,21 @@ JAXFLASH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" :::
 template <int kPending>
 JAXFLASH_DEVICE void finish_copies_but() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A warp reads four 8 by 8 matrices, with each lane giving the address of one row.
+JAXFLASH_DEVICE void load_matrices(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+JAXFLASH_DEVICE void load_transposed_matrices(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
 }
 
 // From Hopper on: a warp writes four 8 by 8 matrices, with each lane giving the address of one row.

@@ -10,21 +10,6 @@ namespace jaxflash::cuda::sm80 {
 
 inline constexpr int kBlock = 16;  // operands move in squares of this side
 
-// A warp reads four 8 by 8 matrices, with each lane giving the address of one row.
-JAXFLASH_DEVICE void load_matrices(uint32_t address, uint32_t (&words)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
-JAXFLASH_DEVICE void load_transposed_matrices(uint32_t address, uint32_t (&words)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
 // Which way through a tile a product sums.
 enum class Along { kWidth, kRows };
 

@@ -29,11 +29,14 @@ struct BackwardProducers {
 
   JAXFLASH_DEVICE static void load(const BackwardParameters& parameters, Shared& shared) {
     const Attention& attention = parameters.call.attention;
+    const bool stages_bias = parameters.bias.serves<Config>();
+    const int bytes = Kernel::kColumnBytes +
+                      (stages_bias ? Kernel::kGroups * Kernel::Bias::bytes_of(parameters.bias) : 0);
     unsigned item = 0;
     shared.steps.follow([&](unsigned step, const Step& next) {
       const TileCoord& coord = next.coord;
       const unsigned stage = step % Kernel::kStages;
-      Steps::prefetch_arrays(attention, next);
+      Steps::prefetch_arrays(attention, next, stages_bias);
       const TileSource columns = backward_source<kSide, opposite(kSide)>(attention, coord);
       typename Table::Source statistics;
       if constexpr (Kernel::kOwnsKeys) {
@@ -46,6 +49,13 @@ struct BackwardProducers {
         uint64_t* const barrier = shared.column_pipeline.barrier(step);
         shared.columns[stage].load(parameters.columns, columns, barrier);
         shared.column_values[stage].load(parameters.column_values, columns, barrier);
+        if constexpr (Config::kStagesBias) {
+#pragma unroll
+          for (int group = 0; stages_bias && group < Kernel::kGroups; ++group) {
+            shared.bias.load(parameters.bias, attention.score.bias,
+                             Steps::of_warp(coord, group * kGroupWarps), group, step, barrier);
+          }
+        }
       }
       __syncwarp();
       if constexpr (Kernel::kOwnsKeys) {
@@ -53,7 +63,7 @@ struct BackwardProducers {
         shared.statistics[stage].assign(statistics, large, parameters.scalars.scale);
         if (statistics.has_large) shared.steps.add_flag(step, Step::kLarge);
       }
-      shared.column_pipeline.producer_commit(step, Kernel::kColumnBytes, [](uint64_t*) {});
+      shared.column_pipeline.producer_commit(step, bytes, [](uint64_t*) {});
       // The first tile of keys leads the others through the queries, so it reads them from memory.
       const int ahead = coord.column - 2 * Kernel::kColumns;
       if (Kernel::kOwnsKeys && parameters.schedule.descends && coord.row == 0 && ahead >= 0 &&
@@ -114,7 +124,7 @@ __global__ void __launch_bounds__(WarpRoles<Backward<Config>::kGroups>::kThreads
     if constexpr (Kernel::kCanFuse) shared.exchange.initialize();
   }
   WarpRoles<Kernel::kGroups,
-            Config::kGeneral || Config::kPatchFollows || Config::kOptions == kScoreMod>::
+            Config::kReadsArrays || Config::kPatchFollows || Config::kOptions == kScoreMod>::
       run(
           dependency, [&] { Producers::schedule(parameters, shared); },
           [&] { Producers::load(parameters, shared); },

@@ -30,6 +30,7 @@ class BackwardConsumer {
   using Exchange = typename Kernel::Exchange;
   static constexpr Side kSide = Kernel::kSide;
   static constexpr int kColumns = Kernel::kColumns;
+  static constexpr unsigned kOptions = Config::kOptions;
   static constexpr bool kGeneral = Config::kGeneral;
   static constexpr bool kOwnsKeys = Kernel::kOwnsKeys;
   static constexpr bool kRowGradient = Kernel::kRowGradient;
@@ -88,7 +89,6 @@ class BackwardConsumer {
     const auto& table = shared_.statistics[stage()];
     Scores scores;
     Scores cotangents;
-    const auto early_terms = fetch_bias();
     int flags;
     if constexpr (kOwnsKeys) {
       flags = start_products(scores, cotangents, table.template beginning<0>(),
@@ -113,13 +113,13 @@ class BackwardConsumer {
     const auto hide = [&](Scores& fragment, float filler) {
       if (flags & Step::kPartial) visible.fill_others(fragment, filler);
     };
-    differentiate_products(tile, early_terms, statistics, hide, scores, cotangents);
+    differentiate_products(tile, statistics, hide, scores, cotangents);
     if constexpr (kValueGradient) weights.assign(scores);
     if constexpr (kRowGradient) score_gradients.assign(cotangents);
     if (!kGeneral && __builtin_expect(flags & Step::kPartial && plan.zeroes_hidden_pairs, false)) {
       // Worked out again, since the usual path has no registers to keep it.
-      const auto bits = visible_in<kSide, kColumns, false, false>(attention_.mask, plan, spans_,
-                                                                  afresh(coord()), flags);
+      const auto bits = visible_in<kSide, kColumns, kOptions == kMaskArray, false>(
+          attention_.mask, plan, spans_, afresh(coord()), flags);
       const auto is_visible = [&](int half, int slot) { return bits.has(half, slot); };
       if constexpr (kValueGradient) weights.keep_only(is_visible);
       if constexpr (kRowGradient) score_gradients.keep_only(is_visible);
@@ -142,26 +142,11 @@ class BackwardConsumer {
   }
 
   // Turns the two products, which are on their way, into p after dropout and ds.
-  JAXFLASH_DEVICE void differentiate_products(const TileCoord& coord, const auto& early_terms,
-                                              const auto& statistics, auto hide, Scores& scores,
-                                              Scores& cotangents) {
+  JAXFLASH_DEVICE void differentiate_products(const TileCoord& coord, const auto& statistics,
+                                              auto hide, Scores& scores, Scores& cotangents) {
     const Scalars& scalars = parameters_.scalars;
-    constexpr unsigned kOptions = Config::kOptions;
     if constexpr (kGeneral) {
-      // Each branch past an absent option's code would miss the instruction cache.
-      if (!(kCertainOptions & ~kMaskOptions) && parameters_.has_only_masks) {
-        finish_products<0>(scores);
-        if constexpr (kRowGradient) pin(cotangents);
-        return differentiate_plain<kRowGradient, kValueGradient>(
-            parameters_.plan, scalars, statistics, hide, scores, cotangents);
-      }
-      const auto terms = [&] {
-        if constexpr (Config::kFetchesBias) {
-          return early_terms;
-        } else {
-          return LogitTerms::of<kSide>(attention_, scalars, coord);
-        }
-      }();
+      const auto terms = with_bias(LogitTerms::of<kSide>(attention_, scalars, coord));
       finish_products<0>(scores);
       if constexpr (kRowGradient) pin(cotangents);
       differentiate<Element, kSide, kRowGradient, kValueGradient>(
@@ -179,8 +164,20 @@ class BackwardConsumer {
       hide(scores, -INFINITY);
       restore_probabilities(scores, factor, statistics);
       cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
+    } else if constexpr (kOptions == kDropout) {
+      auto kept = FragmentDropout<kSide>(attention_, coord).template bits<kColumns>();
+      for (uint32_t& half : kept.halves) pin_register(half);  // The hash runs under the products.
+      finish_products<1>(scores);
+      hide(scores, -INFINITY);
+      restore_probabilities(scores, scalars.scale, statistics);
+      finish_products<0>(cotangents);
+      cotangents.each([&](float& x, int half, int slot) {
+        x *= kept.has(half, slot) ? scalars.keep_factor : 0.0f;
+        x = scores(half, slot) * (x - statistics.delta(half, slot));
+      });
+      kept.fill_others(scores, 0.0f);
     } else {
-      const LogitTerms& terms = kept_terms(coord);
+      const auto terms = with_bias(kept_terms(coord));
       finish_products<kRowGradient>(scores);
       Scores mod_scores;
       const float factor = make_logits<Element, kSide, kOptions>(
@@ -197,24 +194,29 @@ class BackwardConsumer {
         if (parameters_.plan.zeroes_hidden_pairs) hide(cotangents, 0.0f);
         differentiate_score_mod<kSide>(parameters_.call, coord, terms.loads, mod_scores,
                                        cotangents);
+      } else if constexpr (kOptions == kBias) {
+        const BiasView& gradient = parameters_.call.bias_gradient;
+        if (!gradient.data) return;
+        if (parameters_.plan.zeroes_hidden_pairs) hide(cotangents, 0.0f);
+        BiasTile<float, kSide, kColumns>(gradient, coord).add(cotangents);
       }
     }
   }
 
-  JAXFLASH_DEVICE auto fetch_bias() {
-    if constexpr (Config::kFetchesBias) {
-      const TileCoord tile = coord();
-      return TermsWithBias<Element, kSide, kColumns>(
-          LogitTerms::of<kSide>(attention_, parameters_.scalars, tile), attention_.score, tile);
+  JAXFLASH_DEVICE auto with_bias(const LogitTerms& terms) const {
+    if constexpr (Config::kStagesBias) {
+      return TermsWithBias(terms, parameters_.bias.serves<Config>(), [this](auto visit) {
+        shared_.bias.read(parameters_.bias, warp_, step_, visit);
+      });
     } else {
-      return Nothing{};
+      return terms;
     }
   }
 
   // Not for the general kernel, which has no registers to keep them.
   JAXFLASH_DEVICE const LogitTerms& kept_terms(const TileCoord& coord) {
     if (first_ || coord.head != terms_head_) {
-      terms_ = LogitTerms::of<kSide, Config::kOptions>(attention_, parameters_.scalars, coord);
+      terms_ = LogitTerms::of<kSide, kOptions>(attention_, parameters_.scalars, coord);
       terms_head_ = coord.head;
     }
     return terms_;
@@ -293,7 +295,7 @@ class BackwardConsumer {
   JAXFLASH_DEVICE void end_item() {
     const TileCoord item = coord();
     if constexpr (kValueGradient) {
-      write(value_gradient_, kGeneral ? parameters_.scalars.keep_factor : 1.0f,
+      write(value_gradient_, kOptions & kDropout ? parameters_.scalars.keep_factor : 1.0f,
             parameters_.value_gradient, item);
     }
     if constexpr (Config::kPatchFollows) add_last_patch();

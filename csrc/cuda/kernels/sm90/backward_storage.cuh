@@ -1,6 +1,7 @@
 // What the warps of Hopper's backward kernel share: its parameters, its tiles and their pipelines.
 #pragma once
 
+#include "cuda/kernels/sm90/bias_stages.cuh"
 #include "cuda/kernels/sm90/column_statistics.cuh"
 #include "cuda/kernels/sm90/config.h"
 #include "cuda/kernels/sm90/dq_exchange.cuh"
@@ -9,13 +10,12 @@
 
 namespace jaxflash::cuda::sm90 {
 
-inline constexpr unsigned kMaskOptions = kMaskArray | kMaskMod;
-
 struct BackwardParameters {
   TensorMap rows;
   TensorMap row_values;
   TensorMap columns;
   TensorMap column_values;
+  BiasSource bias;
   Destination row_gradient;
   Destination value_gradient;
   BackwardCall call;
@@ -24,7 +24,6 @@ struct BackwardParameters {
   Schedule schedule;
   const float* delta;
   DqOrder dq_order;
-  bool has_only_masks;  // of all options
 };
 
 // The tokens of `kWhich` in a step of a block that owns `kSide`.
@@ -38,7 +37,6 @@ JAXFLASH_DEVICE TileSource backward_source(const Attention& attention, const Til
 template <class Config>
 struct Backward {
   using Element = typename Config::Element;
-  static constexpr bool kGeneral = Config::kGeneral;
   static constexpr int kGroups = 2;
   static constexpr int kStages = Config::kTiling.stages;
   static constexpr int kRows = kGroups * kGroupRows;
@@ -60,31 +58,37 @@ struct Backward {
   using RowValueTile = SharedTile<kRows, kValueSize>;
   using ColumnTile = SharedTile<kColumns, kHeadSize>;
   using ColumnValueTile = SharedTile<kColumns, kValueSize>;
+  using Bias =
+      BiasStages<Element, kSide, kGroups, Config::kStagesBias ? kColumns : kGroupRows, kStages>;
   using Scores = Fragment<kColumns>;
   using PackedScores = PackedFragment<Element, kColumns>;
 
-  // The next item's keys can arrive while this one's last product still reads the old ones.
-  static constexpr int kRowStages = kCanFuse && !Config::kPatchFollows ? 2 : 1;
+  // With two, the next item's keys arrive while this one's last product still reads the old ones.
+  static constexpr bool kLacksRoom =
+      Config::kPatchFollows || (Config::kStagesBias && kHeadSize > 96);
+  static constexpr int kRowStages = kCanFuse && !kLacksRoom ? 2 : 1;
   static constexpr int kColumnBytes = ColumnTile::kBytes + ColumnValueTile::kBytes;
   static constexpr int kBytesTaken =
       kRowStages * RowTile::kBytes + (kRowGradient ? RowValueTile::kBytes : 0) +
-      kStages * kColumnBytes + (kCanFuse ? sizeof(typename Exchange::Tiles) : 0);
+      kStages * kColumnBytes + (kCanFuse ? sizeof(typename Exchange::Tiles) : 0) +
+      (Config::kStagesBias ? sizeof(Bias) : 0);
   static constexpr int kResultWidth = kRowGradient ? kHeadSize : kValueSize;
   static constexpr int kEpilogueBytes =
       kCanFuse ? Exchange::kEpilogueBytes : WarpTile<kResultWidth>::kBytes;
   using Epilogue = EpilogueBufferIfRoom<kEpilogueBytes, kWarps, kBytesTaken>;
-  using Steps = TileScheduler<kSide, kRows, kColumns, kWarpRows, kGeneral, false, kStages + 2>;
+  using Steps =
+      TileScheduler<kSide, kRows, kColumns, kWarpRows, Config::kReadsArrays, false, kStages + 2>;
   using Table =
       StatisticsTable<kColumns, Config::kFoldsOffsets, Config::kFoldsDeltas, Config::kPatchFollows>;
 
-  struct Shared {
+  struct Buffers {
     // Not last: memcheck takes a product to read twice as much of a table as it does.
     Optional<kOwnsKeys, Table> statistics[kStages];
     Steps steps;
     Optional<kCanFuse, Exchange> exchange;
     Pipeline<kRowStages> row_pipeline;  // one use an item
     Pipeline<1> row_value_pipeline;     // likewise
-    Pipeline<kStages> column_pipeline;  // one use a step; also commits `statistics` and the step
+    Pipeline<kStages> column_pipeline;  // one use a step, with its flags, statistics and bias
     // The tiles in this order are 1% faster than with the last two first.
     RowTile rows[kRowStages];
     ColumnTile columns[kStages];
@@ -93,6 +97,10 @@ struct Backward {
     Optional<kCanFuse, typename Exchange::Tiles> score_gradients;
     Epilogue epilogues[kWarps];
   };
+  struct BuffersWithBias : Buffers {  // Some kernels have not a byte for an absent member.
+    Bias bias;
+  };
+  using Shared = std::conditional_t<Config::kStagesBias, BuffersWithBias, Buffers>;
   static_assert(sizeof(Shared) <= kSharedBytes);
 };
 

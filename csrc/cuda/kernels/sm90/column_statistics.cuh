@@ -87,11 +87,6 @@ class alignas(16) ColumnNumbers {
   float numbers_[kColumns / 16][4][4];
 };
 
-struct Nothing {};
-
-template <bool kNeeded, class Type>
-using Optional = std::conditional_t<kNeeded, Type, Nothing>;
-
 struct StoredPickers {
   StoredPicker pickers[2];
 };

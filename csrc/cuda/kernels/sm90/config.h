@@ -23,10 +23,15 @@ constexpr bool has_kernel(Pass pass, HeadDims dims, bool is_plain) {
   return (pass == Pass::kKeysAndValues) == can_pair(dims, is_plain);
 }
 
-// Whether one option alone has a kernel of its own. Longer products hide the general ones' work.
-constexpr bool has_own_kernel(Option option, Pass pass, HeadDims dims) {
+// The options that have kernels of their own, for calls with no other.
+inline constexpr unsigned kOwnOptions =
+    kSoftcap | kBias | kAlibi | kMaskArray | kDropout | kScoreMod;
+inline constexpr unsigned kOwnInvariantOptions = kSoftcap | kAlibi | kScoreMod;
+
+// Where there are such kernels. Longer products hide the general kernels' work.
+constexpr bool has_own_kernels(Pass pass, HeadDims dims) {
   if (dims.head > 128) return false;
-  return pass == Pass::kForward || (pass == Pass::kKeysAndValues && option != kDropout);
+  return pass == Pass::kForward || pass == Pass::kKeysAndValues;
 }
 
 struct Tiling {
@@ -38,14 +43,17 @@ struct Tiling {
 constexpr Tiling tiling_of(Pass pass, HeadDims dims, unsigned options) {
   const int width = dims.head;
   const bool general = options == kAnyOptions;
+  // A plain kernel is among any set. The options left out lack the registers or the room.
+  const auto is_among = [=](unsigned set) { return (options & ~set) == 0; };
   switch (pass) {
     case Pass::kForward:
-      if (width == 64) return {3, options == 0 ? 128 : 96, 2};
+      if (width == 64) return {3, is_among(kBias | kMaskArray) ? 128 : 96, 2};
       if (width == 96 && options == 0) return {3, 96, 2};
       if (dims.value == 192) return {2, 96, 2};
       return {2, width <= 192 ? 128 : 64, 2};
     case Pass::kKeysAndValues:
-      return {2, width == 64 && options == 0 ? 128 : width == 192 ? 48 : 64, 2};
+      if (width == 64 && is_among(kAlibi | kMaskArray | kDropout)) return {2, 128, 2};
+      return {2, width == 192 ? 48 : 64, 2};
     case Pass::kQueries:
       return {2, width <= 128 && !general ? 128 : width <= 192 ? 64 : 48, 2};
     case Pass::kKeys:
@@ -83,8 +91,11 @@ struct Config {
                                 : kOptions == kSoftcap          ? 20
                                 : kHeadDims.head == 256         ? 8
                                                                 : 16;
-  // Whether there are registers to read a bias while the dot products run.
-  static constexpr bool kFetchesBias = kGeneral && kHeadDims.head <= 96;
+  // Whether it may read a bias or a mask array, for which tiles must be aligned.
+  static constexpr bool kReadsArrays = kOptions & (kBias | kMaskArray);
+  // Whether shared memory has room for a bias. Its own kernel takes only those that can go there.
+  static constexpr bool kStagesBias =
+      kOptions == kBias || (kGeneral && !kInvariant && kHeadDims.head <= 96);
   // Forward: beside keys of 192, only a narrow panel of ones fits after the values.
   static constexpr int kValuePanel =
       kHeadDims.head == 192 && kHeadDims.value == 128 ? 32 : panel_width(kHeadDims.value);
@@ -97,7 +108,7 @@ struct Config {
   // Backward: whether the query's gradient must wait for the registers of the other two products.
   static constexpr bool kPatchFollows = kPass == Pass::kKeysAndValues && kHeadDims.head > 128;
   // Backward: which of the queries' statistics enter the products. See column_statistics.cuh.
-  static constexpr bool kFoldsDeltas = kPass == Pass::kKeysAndValues && !kGeneral;
+  static constexpr bool kFoldsDeltas = kPass == Pass::kKeysAndValues && !(kOptions & kDropout);
   static constexpr bool kFoldsOffsets = kFoldsDeltas && kOptions != kSoftcap &&
                                         (kOptions != kScoreMod || kScoreUse != ScoreUse::kAny);
 };

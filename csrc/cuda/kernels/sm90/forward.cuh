@@ -43,11 +43,31 @@ struct ForwardProducers {
       const int flags = shared.steps.wait(step - 1);
       if (flags & Step::kStop) return;
       const Step before{shared.steps.coord_of(step - 1), flags};
-      Steps::prefetch_arrays(attention, before);
+      Steps::prefetch_arrays(attention, before, parameters.bias.serves<Config>());
       reader.find(before);
       shared.pipeline.producer_acquire(step);
       reader.load(shared.values.tile(step % kStages), parameters.value, attention.value,
                   shared.pipeline, step);
+    }
+  }
+
+  JAXFLASH_DEVICE static void load_bias(const ForwardParameters& parameters, Shared& shared) {
+    if constexpr (Config::kStagesBias) {
+      if (!parameters.bias.serves<Config>()) return;
+      for (unsigned step = 0; !(shared.steps.wait(step) & Step::kStop); ++step) {
+#pragma unroll 1
+        for (int group = 0; group < Kernel::kGroups; ++group) {
+          const TileCoord coord = shared.steps.coord_of(step, group * kGroupWarps);
+          auto& pipeline = shared.bias_pipelines[group];
+          pipeline.producer_acquire(step);
+          fence_proxy();  // after the lanes' own reads of the last tile
+          pipeline.producer_commit(
+              step, Kernel::Bias::bytes_of(parameters.bias), [&](uint64_t* barrier) {
+                shared.bias.load(parameters.bias, parameters.call.attention.score.bias, coord,
+                                 group, step, barrier);
+              });
+        }
+      }
     }
   }
 };
@@ -66,12 +86,16 @@ __global__ void __launch_bounds__(WarpRoles<Forward<Config>::kGroups>::kThreads,
     for (auto& pipeline : shared.query_pipelines) pipeline.initialize(kGroupWarps);
     shared.key_pipeline.initialize(Kernel::kWarps);
     shared.pipeline.initialize(Kernel::kWarps, 2);
+    if constexpr (Config::kStagesBias) {
+      for (auto& pipeline : shared.bias_pipelines) pipeline.initialize(kGroupWarps);
+    }
   }
-  WarpRoles<Kernel::kGroups, Config::kGeneral || Config::kDefersOutput>::run(
+  WarpRoles<Kernel::kGroups, Config::kReadsArrays || Config::kDefersOutput>::run(
       dependency, [&] { Producers::schedule(parameters, shared); },
       [&] { Producers::load_keys(parameters, shared); },
       [&](int index) {
         if (index == 0) Producers::load_values(parameters, shared);
+        if (index == 1) Producers::load_bias(parameters, shared);
       },
       [&](int warp) JAXFLASH_INLINED { ForwardConsumer<Config>(parameters, shared, warp).run(); });
 }

@@ -35,9 +35,9 @@ class ForwardConsumer {
         warp_(warp),
         group_(warp / kGroupWarps),
         ping_pong_(group_, Config::kPingPong),
-        factor_(kOptions == kSoftcap    ? parameters.scalars.softcap
-                : kOptions == kScoreMod ? 1.0f
-                                        : parameters.scalars.scale) {
+        factor_(kOptions == kSoftcap                         ? parameters.scalars.softcap
+                : kOptions == kBias || kOptions == kScoreMod ? 1.0f
+                                                             : parameters.scalars.scale) {
     clear(output_);
     clear(weights_);
   }
@@ -80,13 +80,12 @@ class ForwardConsumer {
           shared_.steps.visible(attention_.mask, parameters_.plan, spans_, step_, flags, warp_);
     }
     if (first) terms_ = LogitTerms::of<kSide, kOptions>(attention_, parameters_.scalars, coord());
-    const auto terms = fetch_bias();
     next_flags_ = shared_.steps.wait(step_ + 1);
     if (flags & Step::kLast) spans_ = spans_of(step_ + 1);
 
     finish_qk(scores);
     if (flags & Step::kLast) shared_.query_pipelines[group_].consumer_release(item_++);
-    apply_score_rule(scores, terms);
+    apply_score_rule(scores);
     if (flags & Step::kPartial) visible.fill_others(scores, -INFINITY);
     if (!try_softmax(!first && softmax_.is_settled(), linear_exponents(scores, factor_))) {
       if (first) {
@@ -149,14 +148,14 @@ class ForwardConsumer {
     } else {
       finish_qk(scores);
     }
-    apply_score_rule(scores, terms_);
+    apply_score_rule(scores);
     return try_softmax(true, linear_exponents(scores, factor_));
   }
 
   // For an option that the exponents can take in fewer instructions than the rule.
   JAXFLASH_DEVICE bool try_shortcut(Scores& scores, auto exponents) {
     if (__builtin_expect(try_softmax(true, exponents), true)) return true;
-    apply_score_rule(scores, terms_);
+    apply_score_rule(scores);
     return false;
   }
 
@@ -199,17 +198,21 @@ class ForwardConsumer {
     shared_.pipeline.consumer_release(step_);
   }
 
-  JAXFLASH_DEVICE auto fetch_bias() const {
-    if constexpr (Config::kFetchesBias) {
-      return TermsWithBias<Element, kSide, Kernel::kColumns>(terms_, attention_.score, coord());
+  JAXFLASH_DEVICE auto step_terms() {
+    if constexpr (Config::kStagesBias) {
+      return TermsWithBias(terms_, parameters_.bias.serves<Config>(), [this](auto visit) {
+        shared_.bias_pipelines[group_].consumer_wait(step_);
+        shared_.bias.read(parameters_.bias, warp_, step_, visit);
+        shared_.bias_pipelines[group_].consumer_release(step_);
+      });
     } else {
       return terms_;
     }
   }
 
-  JAXFLASH_DEVICE void apply_score_rule(Scores& scores, const auto& terms) {
+  JAXFLASH_DEVICE void apply_score_rule(Scores& scores) {
     const float factor = make_logits<Element, kSide, kOptions>(attention_, parameters_.scalars,
-                                                               terms, coord(), scores);
+                                                               step_terms(), coord(), scores);
     if constexpr (Config::kGeneral) factor_ = factor;
   }
 

@@ -12,6 +12,12 @@ inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 inline constexpr int kSharedBytes = 227 * 1024;
 
+// For members of shared memory that only some kernels have.
+struct Nothing {};
+
+template <bool kNeeded, class Type>
+using Optional = std::conditional_t<kNeeded, Type, Nothing>;
+
 // Warpgroup 0 holds the tile scheduler and the loader, and hands its registers to the `kGroups`
 // after it. `kTight` gives two consumer groups 8 more each, and may make the others spill.
 template <int kGroups, bool kTight = false>

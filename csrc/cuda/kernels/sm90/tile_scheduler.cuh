@@ -84,12 +84,13 @@ class TileScheduler : public StepQueue<kLoaderLead> {
                                                          flags);
   }
 
-  // Consumers read the bias and the mask array straight from global memory: this warms L2.
-  JAXFLASH_DEVICE static void prefetch_arrays(const Attention& attention, const Step& step) {
+  // Warms L2 with the mask array and the bias, for consumers that read them from global memory.
+  JAXFLASH_DEVICE static void prefetch_arrays(const Attention& attention, const Step& step,
+                                              bool is_bias_staged = false) {
     if constexpr (kGeneral) {
       const TileCoord& tile = step.coord;
       const auto [queries, keys] = Tiles::rectangle_of(tile);
-      if (kPossibleOptions & kBias && attention.score.bias.data) {
+      if (kPossibleOptions & kBias && attention.score.bias.data && !is_bias_staged) {
         prefetch_bias_tile(attention.score.bias, size_of(attention.score.bias_dtype), tile.b,
                            tile.head, queries, keys);
       }

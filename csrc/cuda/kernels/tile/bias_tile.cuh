@@ -33,62 +33,6 @@ class BiasTile {
     }
   }
 
-  // For an array of 16 bits, `read` can come in two steps, between which its loads are in flight.
-  struct Words {
-    uint32_t words[kSide == Side::kQueries ? kColumns / 32 * 8 : kColumns / 2];
-  };
-
-  JAXFLASH_DEVICE bool can_fetch() const {
-    return kRowsAreQueries ? in_pieces_ && kColumns % 32 == 0 : is_whole_;
-  }
-
-  // Where rows are queries, each whole 32 columns come as 16 bytes a lane: a quarter of the loads.
-  JAXFLASH_DEVICE Words fetch() const {
-    Words found;
-    if constexpr (kRowsAreQueries) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 32 * 2; ++i) {
-        uint32_t* const four = found.words + 4 * i;
-        const auto* const row =
-            reinterpret_cast<const uint4*>(rows_[i % 2] + column_ + 3 * lane_column());
-        const uint4 piece = __ldg(row + i / 2 * 4);
-        four[0] = piece.x, four[1] = piece.y, four[2] = piece.z, four[3] = piece.w;
-      }
-    } else {
-      each_in_whole([&](const Element* element, int half, int slot) {
-        asm volatile("ld.global.nc.u16 %0, [%1];"
-                     : "=r"(found.words[2 * slot + half])
-                     : "l"(element));
-      });
-    }
-    return found;
-  }
-
-  template <class Visit>
-  JAXFLASH_DEVICE static void read(const Words& found, Visit visit) {
-    using Pair = Packet<Element, 2>;
-    if constexpr (kRowsAreQueries) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 32 * 2; ++i) {
-        const uint32_t* const four = found.words + 4 * i;
-        uint32_t words[] = {four[0], four[1], four[2], four[3]};
-        quad_transpose(words);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const auto& pair = reinterpret_cast<const Pair&>(words[j]);
-          visit(pair.elements[0], i % 2, i / 2 * 8 + 2 * j);
-          visit(pair.elements[1], i % 2, i / 2 * 8 + 2 * j + 1);
-        }
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        const uint32_t word = found.words[i];
-        visit(reinterpret_cast<const Pair&>(word).elements[0], i % 2, i / 2);
-      }
-    }
-  }
-
   // Calls `visit(element, half, slot)`, unrolled.
   template <class Visit>
   JAXFLASH_DEVICE void read(Visit visit) const {
@@ -101,7 +45,7 @@ class BiasTile {
     if constexpr (kRowsAreQueries && sizeof(Element) == 2 && kColumns >= 32) {
       if (in_pieces_) {
         each_pair<kColumns / 32 * 8>(read_pair);
-        return read(fetch(), visit);
+        return read_pieces(visit);
       }
     }
     if (kRowsAreQueries && paired_) {
@@ -109,6 +53,12 @@ class BiasTile {
     } else if (is_whole_) {
       each_in_whole(
           [&](const Element* element, int half, int slot) { visit(*element, half, slot); });
+    } else if (!kRowsAreQueries && last_column_ == 0) {
+      const Element of_rows[] = {*rows_[0], *rows_[1]};
+      each_pair([&](int half, int slot) {
+        visit(of_rows[half], half, slot);
+        visit(of_rows[half], half, slot + 1);
+      });
     } else {
       each_pair([&](int half, int slot) {
         visit(*address(half, slot), half, slot);
@@ -119,13 +69,14 @@ class BiasTile {
 
   // Adds atomically. Elements outside the problem must be zero, as hidden ones are.
   JAXFLASH_DEVICE void add(const Fragment<kColumns>& fragment) const {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900  // With both of these paths, Hopper's general kernel would spill.
     if (is_whole_ && column_stride_ % 2 == 0) return add_in_pairs_of_rows(fragment);
-#endif
+#else
     if (is_whole_) {
       return each_in_whole(
           [&](float* sum, int half, int slot) { atomicAdd(sum, fragment(half, slot)); });
     }
+#endif
     each_pair([&](int half, int slot) {
       const float2 pair{fragment(half, slot), fragment(half, slot + 1)};
       if (pair.x == 0 && pair.y == 0) return;
@@ -142,6 +93,25 @@ class BiasTile {
 
  private:
   static constexpr bool kRowsAreQueries = kSide == Side::kQueries;
+
+  // Each whole 32 columns come as 16 bytes a lane: a quarter of the loads.
+  template <class Visit>
+  JAXFLASH_DEVICE void read_pieces(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 32 * 2; ++i) {
+      const auto* const row =
+          reinterpret_cast<const uint4*>(rows_[i % 2] + column_ + 3 * lane_column());
+      const uint4 piece = __ldg(row + i / 2 * 4);
+      uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+      quad_transpose(words);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const auto& pair = reinterpret_cast<const Packet<Element, 2>&>(words[j]);
+        visit(pair.elements[0], i % 2, i / 2 * 8 + 2 * j);
+        visit(pair.elements[1], i % 2, i / 2 * 8 + 2 * j + 1);
+      }
+    }
+  }
 
   // Calls `visit(address, half, slot)`, with one instruction for each two addresses.
   template <class Visit>

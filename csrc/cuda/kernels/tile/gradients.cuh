@@ -51,18 +51,21 @@ JAXFLASH_DEVICE void differentiate(const BackwardCall& call, const Plan& plan,
   if constexpr (kCotangents) {
     cotangents.each([&](float& x, int half, int slot) { x *= scores(half, slot); });
   }
-  if (plan.zeroes_hidden_pairs) {
-    if constexpr (kWeights) hide(scores, 0.0f);
-    if constexpr (kCotangents) hide(cotangents, 0.0f);
-  }
-  if constexpr (kHasScoreMod && kCotangents) {
-    differentiate_score_mod<kSide>(call, coord, terms.loads, mod_scores, cotangents);
-    if (kCertainOptions & kSoftcap && !for_bias) {
-      cotangents.each([&](float& x, int half, int slot) { x *= slopes(half, slot); });
+  // Most calls skip all this in one branch. Each costs Hopper 2%, in its instruction cache.
+  if (kHasScoreMod || plan.zeroes_hidden_pairs || for_bias) {
+    if (plan.zeroes_hidden_pairs) {
+      if constexpr (kWeights) hide(scores, 0.0f);
+      if constexpr (kCotangents) hide(cotangents, 0.0f);
     }
-  }
-  if (for_bias) {
-    BiasTile<float, kSide, kColumns>(call.bias_gradient, coord).add(cotangents);
+    if constexpr (kHasScoreMod && kCotangents) {
+      differentiate_score_mod<kSide>(call, coord, terms.loads, mod_scores, cotangents);
+      if (kCertainOptions & kSoftcap && !for_bias) {
+        cotangents.each([&](float& x, int half, int slot) { x *= slopes(half, slot); });
+      }
+    }
+    if (for_bias) {
+      BiasTile<float, kSide, kColumns>(call.bias_gradient, coord).add(cotangents);
+    }
   }
   if (kWeights && drops) kept.fill_others(scores, 0.0f);
 }

@@ -63,23 +63,14 @@ struct LogitTerms {
   }
 };
 
-// A tile's terms, and its bias if that has 16 bits and no ragged edge. A kernel with registers to
-// spare makes these before its dot products have ended.
-template <class Element, Side kSide, int kColumns>
+// A tile's terms, from a kernel that may have its bias on chip. `read` is then like `BiasTile`'s.
+template <class Read>
 struct TermsWithBias : LogitTerms {
-  using Tile = BiasTile<Element, kSide, kColumns>;
+  bool has_bias;
+  Read read;
 
-  bool has_words = false;
-  typename Tile::Words words{};  // Left undefined, they would hold registers all the time.
-
-  JAXFLASH_DEVICE TermsWithBias(const LogitTerms& terms, const Score& score, const TileCoord& coord)
-      : LogitTerms(terms) {
-    if (!(kPossibleOptions & kBias) || !score.bias.data || score.bias_dtype == DType::kFloat32)
-      return;
-    const Tile tile(score.bias, bias_plane, coord);
-    has_words = tile.can_fetch();
-    if (has_words) words = tile.fetch();
-  }
+  JAXFLASH_DEVICE TermsWithBias(const LogitTerms& terms, bool has_bias, Read read)
+      : LogitTerms(terms), has_bias(has_bias), read(read) {}
 };
 
 // The exponential multiplies anyway, so the rule's last factor is free.
@@ -113,7 +104,7 @@ struct FragmentPairs {
       visit(scores(half, slot), static_cast<float>(bias));
     };
     if constexpr (!std::is_same_v<Terms, LogitTerms>) {  // NVRTC 12.1 gets a `requires` wrong.
-      if (terms.has_words) return Terms::Tile::read(terms.words, add);
+      if (terms.has_bias) return terms.read(add);
     }
     if (score.bias_dtype == DType::kFloat32) {
       BiasTile<float, kSide, kColumns>(score.bias, terms.bias_plane, coord).read(add);

@@ -101,9 +101,18 @@ struct VisiblePairs {
   }
 
   JAXFLASH_DEVICE void keep_by_elements(const BiasView& array, auto sees) const {
-    BiasTile<uint8_t, kSide, kColumns>(array, coord).read([&](uint8_t element, int half, int slot) {
-      if (!sees(element)) bits.halves[half] &= ~(Word{1} << slot);
-    });
+    // Where rows are keys, each element in flight takes a register.
+    constexpr int kPart = kSide == Side::kKeys && kColumns == 128 ? 64 : kColumns;
+#pragma unroll 1
+    for (int first = 0; first < kColumns; first += kPart) {
+      const TileCoord part{coord.b, coord.head, coord.row, coord.column + first};
+      FragmentBits<kColumns> hidden{};
+      BiasTile<uint8_t, kSide, kPart>(array, part).read([&](uint8_t element, int half, int slot) {
+        if (!sees(element)) hidden.set(half, slot);
+      });
+      bits.halves[0] &= ~(hidden.halves[0] << first / 4);
+      bits.halves[1] &= ~(hidden.halves[1] << first / 4);
+    }
   }
 
   JAXFLASH_DEVICE void keep_by_mask_mod() const
@@ -147,6 +156,17 @@ class FragmentDropout {
     const int query = kSide == Side::kQueries ? 8 * half : slot_column(slot);
     const int key = kSide == Side::kQueries ? slot_column(slot) : 8 * half;
     return pattern_.keeps(pattern_.counter(query, key), key);
+  }
+
+  template <int kColumns>
+  JAXFLASH_DEVICE FragmentBits<kColumns> bits() const {
+    FragmentBits<kColumns> kept{};
+#pragma unroll
+    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+      if (keeps(0, slot)) kept.set(0, slot);
+      if (keeps(1, slot)) kept.set(1, slot);
+    }
+    return kept;
   }
 
  private:

@@ -19,8 +19,7 @@ Status describe_operands(const BackwardCall& call, const Prepass& prepass,
                 .scalars = Scalars::of(attention),
                 .plan = prepass.plan,
                 .delta = static_cast<const float*>(prepass.delta),
-                .dq_order = prepass.dq_order,
-                .has_only_masks = options_of(attention, kMaskOptions) == 0};
+                .dq_order = prepass.dq_order};
 
   struct Arrays {
     const Tokens& tokens;
@@ -59,6 +58,8 @@ Status launch_backward(const BackwardCall& call, const Prepass& prepass, int* co
                                    parameters.schedule)
                    : make_schedule(attention, shape.queries, Kernel::kRows, shape.heads,
                                    queue.device, counter, parameters.schedule));
+  if constexpr (Config::kStagesBias)
+    JAXFLASH_TRY(describe_bias<typename Kernel::Bias>(parameters.bias, attention));
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/backward.cuh", "sm90::backward_kernel");
   Launchable<BackwardParameters> kernel(source);

@@ -1,6 +1,7 @@
 // Which of Hopper's kernels a call gets.
 #pragma once
 
+#include "cuda/kernels/sm90/bias_stages.cuh"
 #include "cuda/kernels/sm90/config.h"
 #include "cuda/launch/families.h"
 #include "cuda/launch/prepass.h"
@@ -8,10 +9,11 @@
 namespace jaxflash::cuda::sm90 {
 
 // The options that choose a kernel, which can take a mask function besides. The softcap's own
-// leaves the cap to the exponential.
+// leaves the cap to the exponential, and the bias's own leaves the bias to TMA.
 inline unsigned kernel_options(const Attention& attention) {
   const unsigned options = options_of(attention, kMaskMod);
-  return options == kSoftcap && !can_defer(attention.score.softcap) ? kAnyOptions : options;
+  if (options == kSoftcap && !can_defer(attention.score.softcap)) return kAnyOptions;
+  return options == kBias && !can_stage_bias(attention) ? kAnyOptions : options;
 }
 
 inline bool can_pair(const Attention& attention) {

@@ -7,34 +7,23 @@
 
 namespace jaxflash::cuda::sm90 {
 
-template <unsigned kValue>
-inline constexpr std::integral_constant<unsigned, kValue> kConstant;
-
-// Calls `run(config)`.
-template <class Element, HeadDims kHeadDims, Pass kPass, bool kInvariant = false, class Run>
-Status with_config(unsigned options, Run run) {
-  const auto with = [&]<unsigned kOptions>(std::integral_constant<unsigned, kOptions>) {
-    return run(Config<Element, kHeadDims, kOptions, kPass, kInvariant>{});
-  };
-  if constexpr (has_kernel(kPass, kHeadDims, true)) {
-    if (options == 0) return with(kConstant<0>);
-  }
-  if constexpr (has_own_kernel(kSoftcap, kPass, kHeadDims)) {
-    if (options == kSoftcap) return with(kConstant<kSoftcap>);
-  }
-  if constexpr (has_own_kernel(kAlibi, kPass, kHeadDims)) {
-    if (options == kAlibi) return with(kConstant<kAlibi>);
-  }
-  if constexpr (has_own_kernel(kDropout, kPass, kHeadDims) && !kInvariant) {
-    if (options == kDropout) return with(kConstant<kDropout>);
-  }
-  if constexpr (has_own_kernel(kScoreMod, kPass, kHeadDims)) {
-    if (options == kScoreMod) return with(kConstant<kScoreMod>);
-  }
-  if constexpr (has_kernel(kPass, kHeadDims, false) || kInvariant) {
-    return with(kConstant<kAnyOptions>);
+// Calls `run(config)`. The options in `kOwn` may have kernels of their own.
+template <class Element, HeadDims kHeadDims, Pass kPass, bool kInvariant = false,
+          unsigned kOwn = kInvariant ? kOwnInvariantOptions : kOwnOptions>
+Status with_config(unsigned options, auto run) {
+  if constexpr (kOwn != 0 && has_own_kernels(kPass, kHeadDims)) {
+    constexpr unsigned kOption = kOwn & -kOwn;
+    if (options == kOption) return run(Config<Element, kHeadDims, kOption, kPass, kInvariant>{});
+    return with_config<Element, kHeadDims, kPass, kInvariant, kOwn - kOption>(options, run);
   } else {
-    return internal_error("no kernel of this family takes the call's options");
+    if constexpr (has_kernel(kPass, kHeadDims, true)) {
+      if (options == 0) return run(Config<Element, kHeadDims, 0, kPass, kInvariant>{});
+    }
+    if constexpr (has_kernel(kPass, kHeadDims, false) || kInvariant) {
+      return run(Config<Element, kHeadDims, kAnyOptions, kPass, kInvariant>{});
+    } else {
+      return internal_error("no kernel of this family takes the call's options");
+    }
   }
 }
 

@@ -58,6 +58,8 @@ Status launch_forward(const ForwardCall& call, const Prepass& prepass, const Que
   JAXFLASH_TRY(describe_call<Kernel>(call, prepass.plan, parameters));
   JAXFLASH_TRY(schedule_queries(call.attention, prepass.plan, Kernel::kRows, queue,
                                 prepass.counters, parameters.schedule));
+  if constexpr (Config::kStagesBias)
+    JAXFLASH_TRY(describe_bias<typename Kernel::Bias>(parameters.bias, call.attention));
   const KernelSource source = source_of<typename Kernel::Shared, Config>(
       "cuda/kernels/sm90/forward.cuh", "sm90::forward_kernel");
   Launchable<ForwardParameters> kernel(source);
