@@ -34,13 +34,7 @@ class KeyReader {
     }
     // A box is a run that ends with the context, or is empty.
     const int key = coord.column + box_row();
-    const auto entry_at = [&](int key) {
-      return box_row() < kColumns && key < length_ ? pages_.entry_of(coord.b, key) : -1;
-    };
-    const bool follows = !(step.flags & Step::kFirst) && coord.column == next_column_;
-    const int page = pages_.page_in(follows ? next_entry_ : entry_at(key));
-    next_column_ = coord.column + kColumns;
-    next_entry_ = entry_at(key + kColumns);
+    const int page = box_row() < kColumns && key < length_ ? pages_.page_of(coord.b, key) : -1;
     source_.origin = page < 0 ? SequenceOrigin::of_run(0, 0)
                               : SequenceOrigin::of_run(pages_.token_of(page, key),
                                                        smaller(length_ - key, box_rows()));
@@ -54,10 +48,13 @@ class KeyReader {
       gather(tile, array, column);
       return pipeline.producer_commit(use);
     }
-    pipeline.producer_commit(use, Tile::kBytes, [&](uint64_t* barrier) {
-      if (is_one_box()) tile.load(map, source_, barrier, 0, column);
-    });
-    if (!is_one_box()) load_boxes(tile, map, pipeline.barrier(use), column);
+    if (is_one_box()) {
+      return pipeline.producer_commit(use, Tile::kBytes, [&](uint64_t* barrier) {
+        tile.load(map, source_, barrier, 0, column);
+      });
+    }
+    pipeline.producer_commit(use, Tile::kBytes, [](uint64_t*) {});
+    load_boxes(tile, map, pipeline.barrier(use), column);
   }
 
  private:
@@ -87,7 +84,7 @@ class KeyReader {
   }
 
   // With small pages, this warp's own latency limits the kernel. Lanes' copies would start one
-  // after another, whereas two boxes from one lane overlap.
+  // after another, whereas two boxes from one lane overlap. Four or eight at once are slower.
   template <class Tile>
   JAXFLASH_DEVICE void load_boxes(Tile& tile, const TensorMap& map, uint64_t* barrier,
                                   int column) const {
@@ -127,9 +124,6 @@ class KeyReader {
   int b_ = 0;
   int length_ = 0;
   TileSource source_{};
-  // The table is read a step ahead, for the tile that usually comes next.
-  int next_column_ = 0;
-  int32_t next_entry_ = 0;
 };
 
 }  // namespace jaxflash::cuda::sm90
